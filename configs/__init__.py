@@ -1,0 +1,1 @@
+"""Package data: campaigns, device facts and shipped winners."""

@@ -1,0 +1,213 @@
+"""The one lookup function, shared by the server, the resolver and the tuner."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpick.core.choice import Choice, Match
+from kernelpick.core.errors import InputError
+from kernelpick.core.snapshot import Snapshot
+from kernelpick.core.spec import OpSpec
+from kernelpick.core.target import PRODUCTS, Target
+from kernelpick.core.toolchain import differences
+from kernelpick.core.values import Candidate, Values, spell
+from kernelpick.core.winners import CompiledDefault, Promotion, Winner
+
+# How far outside its range a winner is stretched before a default made for that size is the better guess.
+NEAR_FACTOR = 2
+_BARRED = "gave a wrong result or a fault in this family"
+_PRODUCT_ORDER = {name: place for place, name in enumerate(PRODUCTS)}
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    promotion: Promotion
+    winner: Winner
+    own: bool
+    distance: float
+    stale: list[str]
+
+
+def lookup(
+    snapshot: Snapshot,
+    spec: OpSpec,
+    target: Target,
+    given: Mapping[str, Any],
+    toolchain: Mapping[str, str] = Values(),
+    notes: list[str] | None = None,
+) -> Choice:
+    """The choice for a shape. With `notes`, appends to it why each other winner and default did not apply.
+
+    Winners are tried in this order: the target's own before a sibling's, one whose range holds the size
+    before one that must be stretched, a current one before a stale one. Then come the op's defaults.
+    """
+    if target.arch in snapshot.omitted:
+        raise InputError(f"this snapshot was fetched for another target and has no {target.arch} part. Fetch it whole")
+    shape = spec.shape(given)
+    tokens = shape["tokens"]
+    family = Values({name: value for name, value in shape.items() if name != "tokens"})
+    barred = _barred(snapshot, spec, target, family, toolchain)
+    choice = None
+    for offer in _offers(snapshot, spec, target, family, tokens, toolchain):
+        objection = (
+            (_BARRED if offer.winner.candidate in barred else None)
+            or spec.objection(offer.winner.candidate, shape, target)
+            or _too_far(offer, spec, shape, target)
+        )
+        if choice is None and objection is None:
+            choice = _choose(snapshot, offer, target, tokens)
+            if notes is None:
+                break
+        elif notes is not None:
+            owner = offer.promotion.subject.target
+            notes.append(f"{offer.winner} on {owner} {objection or _ranked_lower(offer, target, tokens)}")
+    if notes is not None:
+        notes += (f"the default {d} {_BARRED}" for d in spec.legal_defaults(shape, target) if d in barred)
+        notes += _other_notes(snapshot, spec, target, shape, family)
+    return choice or _default(snapshot, spec, target, shape, family, barred)
+
+
+def _barred(
+    snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, toolchain: Mapping[str, str]
+) -> set[Candidate]:
+    return {
+        candidate
+        for promotion in snapshot.promotions_of(spec.name, family)
+        if promotion.subject.target.arch == target.arch and not differences(toolchain, promotion.subject.toolchain)
+        for candidate, source in promotion.barred
+        if candidate.variant in spec.variants and spec.variants[candidate.variant].source == source
+    }
+
+
+def _is_own(asked: Target, owner: Target) -> bool:
+    if asked.units is None:
+        return owner.units is None or asked.facts["units"] in (0, owner.units)
+    return asked == owner
+
+
+def _offers(
+    snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, tokens: int, toolchain: Mapping[str, str]
+) -> list[_Offer]:
+    offers = []
+    for promotion in snapshot.promotions_of(spec.name, family):
+        subject = promotion.subject
+        if subject.target.arch != target.arch:
+            continue
+        upgraded = differences(toolchain, subject.toolchain)
+        for winner in promotion.winners:
+            variant = spec.variants.get(winner.candidate.variant)
+            edited = ["the variant's source has changed"] if variant and variant.source != winner.source else []
+            distance = max(winner.low / max(tokens, 0.5), tokens / winner.high, 1)
+            offers.append(_Offer(promotion, winner, _is_own(target, subject.target), distance, upgraded + edited))
+
+    def rank(offer: _Offer) -> tuple[Any, ...]:
+        owner = offer.promotion.subject.target
+        units_gap = abs(math.log((owner.units or 1) / (target.facts["units"] or owner.units or 1)))
+        # Between two ranges the one above wins a tie: a larger tile wastes less than a smaller one repeats.
+        place = (offer.distance, bool(offer.stale), offer.winner.high < tokens)
+        return (not offer.own, units_gap, *place, _PRODUCT_ORDER.get(owner.product or "", -1), owner.name)
+
+    return sorted(offers, key=rank)
+
+
+def _too_far(offer: _Offer, spec: OpSpec, shape: Values, target: Target) -> str | None:
+    """A winner is stretched far only while the op's own defaults see no reason to change kernel."""
+    if offer.distance <= NEAR_FACTOR:
+        return None
+    edge = min(max(shape["tokens"], offer.winner.low), offer.winner.high)
+    here, there = (next(spec.legal_defaults(s, target), None) for s in (shape, {**shape, "tokens": edge}))
+    # The baseline suits every size, so that it is the default at both says nothing about a GPU kernel.
+    alike = here == there and (here is None or here.variant == offer.winner.candidate.variant)
+    return None if alike else f"is too far from tokens={shape['tokens']} to suit it"
+
+
+def _choose(snapshot: Snapshot, offer: _Offer, target: Target, tokens: int) -> Choice:
+    subject, winner = offer.promotion.subject, offer.winner
+    match: Match = "near"
+    if not offer.own:
+        reason = f"borrowed from {subject.target} ({_gap(target, subject.target)}), where it wins for {winner.span}"
+    elif offer.distance > 1:
+        reason = f"tokens={tokens} is outside the tuned sizes; this is the winner for {winner.span}"
+    elif tokens in winner.latency_us:
+        match, reason = "exact", f"the winner for this shape on {subject.target}"
+    else:
+        match, reason = "range", f"the winner for {winner.span} on {subject.target}"
+    return Choice(
+        op=subject.op,
+        target=subject.target.name,
+        variant=winner.candidate.variant,
+        config=winner.candidate.config,
+        match=match,
+        evidence=winner.evidence,
+        stale=bool(offer.stale),
+        latency_us=winner.latency_us[tokens] if match == "exact" else None,
+        snapshot=snapshot.digest,
+        reason=reason + (f"; stale: {', '.join(offer.stale)}" if offer.stale else ""),
+    )
+
+
+def _default(
+    snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, family: Values, barred: set[Candidate]
+) -> Choice:
+    safe = (default for default in spec.legal_defaults(shape, target) if default not in barred)
+    candidate = next(safe, None) or spec.default(shape, target)
+    source = spec.variants[candidate.variant].source
+    compiled = CompiledDefault(spec.name, target.arch, candidate, source) in snapshot.compiled
+    tuned = any(p.subject.target.arch == target.arch for p in snapshot.promotions_of(spec.name, family))
+    cause = f"no winner suits tokens={shape['tokens']}" if tuned else "this family is not tuned"
+    basis = f"{'builds and fits, and ' if compiled else ''}has not been checked or timed for this shape"
+    if candidate in barred:
+        compiled, basis = False, f"{_BARRED}, and there is no other"
+    return Choice(
+        op=spec.name,
+        target=target.name,
+        variant=candidate.variant,
+        config=candidate.config,
+        match="default",
+        evidence="compiled" if compiled else "none",
+        stale=False,
+        latency_us=None,
+        snapshot=snapshot.digest,
+        reason=f"{cause} on {target}; the default {basis}",
+    )
+
+
+def _gap(asked: Target, owner: Target) -> str:
+    if owner.arch != asked.arch:
+        return f"architecture {owner.arch}, not {asked.arch}"
+    if owner.units != asked.facts["units"]:
+        return f"{owner.units} compute units, not {asked.facts['units']}"
+    return f"product {owner.product or 'unknown'}, not {asked.product or 'unknown'}"
+
+
+def _ranked_lower(offer: _Offer, target: Target, tokens: int) -> str:
+    if not offer.own:
+        return f"is for another device: {_gap(target, offer.promotion.subject.target)}"
+    if offer.distance > 1:
+        return f"does not cover tokens={tokens}"
+    return f"is stale: {', '.join(offer.stale)}" if offer.stale else "gives way to a preferred promotion"
+
+
+def _other_notes(snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, family: Values) -> Iterator[str]:
+    """Winners that were never in the running, and the defaults."""
+    owners = {p.subject.target for p in snapshot.promotions_of(spec.name, family)}
+    for owner in sorted(owners, key=str):
+        if owner.arch != target.arch:
+            yield f"the winners on {owner} are for another device: {_gap(target, owner)}"
+    others = [p.subject for p in snapshot.promotions if p.subject.op == spec.name]
+    gaps = {
+        tuple(sorted((name, value) for name, value in other.family.items() if family.get(name) != value))
+        for other in others
+        if other.target.arch == target.arch
+    }
+    for gap in sorted(gaps - {()}, key=lambda gap: (len(gap), str(gap)))[:3]:
+        asked = {name: family.get(name) for name, _ in gap}
+        yield f"the winners for {spell(dict(gap))} are for another family than {spell(asked)}"
+    for variant in spec.variants.values():
+        configs = [default.config for default in spec.defaults if default.variant == variant.name] or [{}]
+        objections = [variant.objection(variant.complete(config, target).config, shape, target) for config in configs]
+        if all(objections):
+            yield f"variant {variant.name} {objections[0]}"

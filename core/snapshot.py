@@ -1,0 +1,188 @@
+"""Snapshots: op descriptions, defaults and winners, immutable and named by their content.
+
+The document has one part per architecture. The digest covers the parts' hashes, so a part can be replaced
+by its hash: a snapshot cut down to one architecture keeps its name and can still be verified.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from kernelpick.core.errors import InputError, show
+from kernelpick.core.spec import OpSpec
+from kernelpick.core.target import parse_target
+from kernelpick.core.values import Candidate, Values, canonical_json, content_hash
+from kernelpick.core.winners import CompiledDefault, Promotion, Subject, Winner
+
+FORMAT = 1
+MAX_BYTES = 256 * 2**20
+
+
+class Snapshot:
+    """Where several promotions share an op, a family and a target, the earlier in `promotions` is preferred."""
+
+    def __init__(
+        self,
+        ops: Iterable[OpSpec],
+        promotions: Iterable[Promotion] = (),
+        compiled: Iterable[CompiledDefault] = (),
+        omitted: Mapping[str, str] = Values(),
+    ) -> None:
+        self.ops = {spec.name: spec for spec in ops}
+        self.promotions = tuple(promotions)
+        self.compiled = frozenset(compiled)
+        self.omitted = omitted
+        self._by_family: dict[tuple[str, Values], list[Promotion]] = {}
+        # A field that an op gained after a promotion counts as its default there.
+        defaults = {
+            name: {field.name: field.default for field in spec.fields if field.default is not None}
+            for name, spec in self.ops.items()
+        }
+        for promotion in self.promotions:
+            subject = promotion.subject
+            family = Values({**defaults.get(subject.op, {}), **subject.family})
+            self._by_family.setdefault((subject.op, family), []).append(promotion)
+
+    def promotions_of(self, op: str, family: Values) -> Sequence[Promotion]:
+        return self._by_family.get((op, family), ())
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return _digest(self._document())
+
+    def to_json(self, arch: str | None = None, indent: int | None = None) -> str:
+        """The snapshot's document; with `arch`, cut down to the winners of that architecture."""
+        document = self._document()
+        document["digest"] = self.digest
+        if arch is not None:
+            parts = document["architectures"]
+            document["architectures"] = {name: part if name == arch else _hash(part) for name, part in parts.items()}
+        return canonical_json(document) if indent is None else json.dumps(document, sort_keys=True, indent=indent)
+
+    def _document(self) -> dict[str, Any]:
+        promotions, compiled = defaultdict(list), defaultdict(list)
+        for promotion in self.promotions:
+            promotions[promotion.subject.target.arch].append(promotion)
+        for default in self.compiled:
+            compiled[default.arch].append(default)
+        parts = {arch: _write_part(promotions[arch], compiled[arch]) for arch in {*promotions, *compiled}}
+        ops = {name: spec.to_dict() for name, spec in self.ops.items()}
+        return {"format": FORMAT, "ops": ops, "architectures": {**self.omitted, **parts}}
+
+    @classmethod
+    def from_json(cls, text: str | bytes, origin: str) -> Snapshot:
+        """Reads and verifies a document. `origin` says in messages where it came from."""
+        if len(text) > MAX_BYTES:
+            raise InputError(f"{origin} is over the {MAX_BYTES >> 20} MiB limit for a snapshot")
+        try:
+            return cls._from_document(json.loads(text))
+        except InputError as error:
+            raise InputError(f"{origin} is not a usable snapshot: {error}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+            raise InputError(
+                f"{origin} is not a snapshot, or is damaged ({type(error).__name__}: {str(error)[:100]}). "
+                "Write it again with `kernelpick export --format snapshot -o FILE`"
+            ) from None
+
+    @classmethod
+    def from_file(cls, path: Path) -> Snapshot:
+        try:
+            with path.open("rb") as file:
+                return cls.from_json(file.read(MAX_BYTES + 1), str(path))
+        except OSError as error:
+            raise InputError(f"cannot read the snapshot {path}: {error.strerror}") from None
+
+    @classmethod
+    def _from_document(cls, document: dict[str, Any]) -> Snapshot:
+        if document["format"] != FORMAT:
+            raise InputError(f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade it")
+        if document["digest"] != _digest(document):
+            raise InputError("its content does not match its digest, so it was edited or damaged. Export it again")
+        promotions: list[Promotion] = []
+        compiled: list[CompiledDefault] = []
+        omitted = {}
+        for arch, part in document["architectures"].items():
+            if isinstance(part, str):
+                omitted[arch] = part
+                continue
+            candidates = [
+                (Candidate(variant, Values(config)), source) for variant, config, source in part["candidates"]
+            ]
+            promotions += (_read_promotion(row, candidates) for row in part["promotions"])
+            compiled += (CompiledDefault(op, arch, *candidates[index]) for op, index in part["compiled"])
+            hash(tuple(candidates))  # Refuses a config that holds a list or a mapping.
+        snapshot = cls(map(OpSpec.from_dict, document["ops"].values()), promotions, compiled, omitted)
+        snapshot.digest = document["digest"]
+        return snapshot
+
+
+def _hash(part: str | dict[str, Any]) -> str:
+    return part if isinstance(part, str) else content_hash(part)
+
+
+def _digest(document: Mapping[str, Any]) -> str:
+    parts = {arch: _hash(part) for arch, part in document["architectures"].items()}
+    return content_hash({"format": document["format"], "ops": document["ops"], "architectures": parts})
+
+
+def _write_part(promotions: list[Promotion], compiled: list[CompiledDefault]) -> dict[str, Any]:
+    numbers: dict[tuple[Candidate, str], int] = {}
+
+    def number(candidate: Candidate, source: str) -> int:
+        return numbers.setdefault((candidate, source), len(numbers))
+
+    # The sort is stable, which keeps the order of preference among equals.
+    promotions = sorted(
+        promotions, key=lambda p: (p.subject.op, canonical_json(p.subject.family), p.subject.target.name)
+    )
+    rows = [
+        {
+            "op": p.subject.op,
+            "family": p.subject.family,
+            "target": p.subject.target.name,
+            "toolchain": p.subject.toolchain,
+            "winners": [
+                [w.low, w.high, number(w.candidate, w.source), w.evidence, sorted(w.latency_us.items())]
+                for w in p.winners
+            ],
+            "barred": [number(*entry) for entry in p.barred],
+        }
+        for p in promotions
+    ]
+    proofs = [
+        [d.op, number(d.candidate, d.source)]
+        for d in sorted(compiled, key=lambda d: (d.op, str(d.candidate), d.source))
+    ]
+    candidates = [[candidate.variant, candidate.config, source] for candidate, source in numbers]
+    return {"candidates": candidates, "promotions": rows, "compiled": proofs}
+
+
+def _read_promotion(row: dict[str, Any], candidates: list[tuple[Candidate, str]]) -> Promotion:
+    winners, last = [], 0
+    for low, high, index, evidence, latencies in row["winners"]:
+        if not last < low <= high or evidence not in ("measured", "imported"):
+            raise InputError(f"{show(row['op'])} has a bad winner at tokens {show(low)} to {show(high)}")
+        candidate, source = candidates[index]
+        winners.append(Winner(low, high, candidate, source, {int(n): float(us) for n, us in latencies}, evidence))
+        last = high
+    subject = Subject(row["op"], Values(row["family"]), parse_target(row["target"]), Values(row["toolchain"]))
+    return Promotion(subject, winners, [candidates[index] for index in row["barred"]])
+
+
+@functools.cache
+def shipped() -> Snapshot:
+    """The built-in ops, with the winners and compiled defaults that come with the package."""
+    folder = resources.files("kernelpick.configs").joinpath("shipped")
+    files = sorted((file for file in folder.iterdir() if file.name.endswith(".json")), key=lambda file: file.name)
+    parts = [Snapshot.from_json(file.read_bytes(), f"the shipped file {file.name}") for file in files]
+    return Snapshot(
+        [spec for part in parts for spec in part.ops.values()],
+        [promotion for part in parts for promotion in part.promotions],
+        [default for part in parts for default in part.compiled],
+    )

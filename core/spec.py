@@ -1,0 +1,188 @@
+"""Op descriptions: everything that makes a choice legal, as data that travels in the snapshot."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from kernelpick.core.errors import InputError, UnknownOpError, show, unknown
+from kernelpick.core.fields import TOKENS, Field, check_fields
+from kernelpick.core.rules import parse_rule
+from kernelpick.core.target import FACT_NAMES, Target
+from kernelpick.core.values import Candidate, Value, Values, spell
+
+_NAME = re.compile(r"[A-Za-z_][\w.]{0,99}", re.ASCII)
+_RESERVED = FACT_NAMES | {"op", "target", "toolchain", "variant"}
+
+
+@dataclass(frozen=True)
+class Param:
+    """A searched parameter. It exists only on targets where `when` holds; its first value is the neutral one."""
+
+    values: Sequence[Value]
+    when: str = "True"
+
+
+@dataclass(frozen=True)
+class Default:
+    """An untuned choice. The first default whose `when` holds and whose variant supports the shape answers.
+
+    Parameters that `config` leaves out take their first value; those that the target lacks are dropped.
+    """
+
+    variant: str
+    config: Mapping[str, Value]
+    when: str = "True"
+
+
+@dataclass(frozen=True)
+class VariantSpec:
+    """`supports` says what is legal. `search` only narrows which legal configs are worth a measurement."""
+
+    name: str
+    source: str
+    params: Mapping[str, Param]
+    supports: str = "True"
+    search: str = "True"
+    compiles: bool = False
+
+    def space(self, target: Target) -> dict[str, Sequence[Value]]:
+        """The parameters that exist on `target`, with their values."""
+        return {name: p.values for name, p in self.params.items() if parse_rule(p.when).holds(target.facts)}
+
+    def complete(self, config: Mapping[str, Value], target: Target) -> Candidate:
+        """`config` carried over to `target`."""
+        return Candidate(self.name, Values({name: config.get(name, v[0]) for name, v in self.space(target).items()}))
+
+    def objection(self, config: Values, shape: Mapping[str, Value], target: Target) -> str | None:
+        """Why this config is illegal for the shape on the target; None if it is legal."""
+        space = self.space(target)
+        if space.keys() != config.keys():
+            return f"has the parameters {sorted(config)}, but the variant now takes {sorted(space)}"
+        if outside := {name: value for name, value in config.items() if value not in space[name]}:
+            return f"has {spell(outside)}, which the variant does not offer"
+        return parse_rule(self.supports).objection({**target.facts, **shape, **config})
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """`fields` are the family's; every op also has `tokens`. The last default is the PyTorch baseline."""
+
+    name: str
+    summary: str
+    fields: Sequence[Field]
+    variants: Mapping[str, VariantSpec]
+    defaults: Sequence[Default]
+
+    def __post_init__(self) -> None:
+        shape_names = [field.name for field in self.shape_fields]
+        self._check_names([self.name, *self.variants])
+        self._check_names(shape_names, reserved=_RESERVED)
+        known = FACT_NAMES | set(shape_names)
+        for field in self.fields:
+            if field.default is not None:
+                field.check(field.default)
+        for variant in self.variants.values():
+            self._check_names(list(variant.params), reserved=known | _RESERVED)
+            for rule in (variant.supports, variant.search):
+                self._check_rule(rule, known | set(variant.params))
+            for name, param in variant.params.items():
+                self._check_rule(param.when, FACT_NAMES)
+                values = param.values
+                if not values or not all(isinstance(v, int | str) for v in values) or len(set(values)) < len(values):
+                    raise InputError(f"op {self.name}: {name} needs distinct whole numbers, booleans or strings")
+        if not self.defaults:
+            raise InputError(f"op {self.name} needs a default, so that an untuned shape has an answer")
+        for default in self.defaults:
+            self._check_rule(default.when, known)
+            params = self.variant(default.variant).params
+            for name, value in default.config.items():
+                if name not in params or value not in params[name].values:
+                    raise InputError(
+                        f"op {self.name}: default {name}={show(value)} is not in {default.variant}'s space"
+                    )
+
+    def _check_names(self, names: Sequence[str], reserved: Iterable[str] | None = None) -> None:
+        for name in names:
+            if not _NAME.fullmatch(name):
+                raise InputError(f"op {show(self.name)}: the name {show(name)} must be letters, digits, _ and .")
+            if reserved is not None and (name in reserved or names.count(name) > 1):
+                raise InputError(f"op {self.name}: the name {name!r} is taken; choose another")
+
+    def _check_rule(self, text: str, known: Iterable[str]) -> None:
+        if strange := sorted(parse_rule(text).names.difference(known)):
+            raise InputError(f"op {self.name}, rule {show(text)}: {unknown('name', strange[0], known)}")
+
+    @functools.cached_property
+    def shape_fields(self) -> tuple[Field, ...]:
+        return (TOKENS, *self.fields)
+
+    def variant(self, name: str) -> VariantSpec:
+        if name not in self.variants:
+            raise InputError(unknown(f"{self.name} variant", name, self.variants))
+        return self.variants[name]
+
+    def shape(self, given: Mapping[str, Any]) -> Values:
+        return check_fields(self.name, self.shape_fields, given)
+
+    def family(self, given: Mapping[str, Any]) -> Values:
+        return check_fields(self.name, self.fields, given)
+
+    def from_text(self, pairs: Iterable[tuple[str, str]]) -> dict[str, Value]:
+        """Typed values from the `name=value` pairs of a command line or a URL."""
+        fields = {field.name: field for field in self.shape_fields}
+        given: dict[str, Value] = {}
+        for name, text in pairs:
+            if name in given:
+                raise InputError(f"{show(name)} is given twice; give each field once")
+            given[name] = fields[name].from_text(text) if name in fields else text
+        return given
+
+    def objection(self, candidate: Candidate, shape: Mapping[str, Value], target: Target) -> str | None:
+        variant = self.variants.get(candidate.variant)
+        return variant.objection(candidate.config, shape, target) if variant else "names a variant that has gone"
+
+    def legal_defaults(self, shape: Mapping[str, Value], target: Target) -> Iterator[Candidate]:
+        """The defaults that apply, best first. The last is the baseline."""
+        scope = {**target.facts, **shape}
+        for default in self.defaults:
+            if parse_rule(default.when).holds(scope):
+                candidate = self.variants[default.variant].complete(default.config, target)
+                if self.objection(candidate, shape, target) is None:
+                    yield candidate
+
+    def default(self, shape: Mapping[str, Value], target: Target) -> Candidate:
+        for candidate in self.legal_defaults(shape, target):
+            return candidate
+        raise InputError(f"no default of {self.name} supports {spell(shape)} on {target}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def describe(self) -> dict[str, Any]:
+        """For people and their scripts: `to_dict` with `tokens` among the fields, and the variants as a list."""
+        fields = [{"name": f.name, "valid": f.valid, "default": f.default} for f in self.shape_fields]
+        return self.to_dict() | {"fields": fields, "variants": [asdict(v) for _, v in sorted(self.variants.items())]}
+
+    @classmethod
+    def from_dict(cls, document: Mapping[str, Any]) -> OpSpec:
+        variants = {
+            name: VariantSpec(**{**v, "params": {p: Param(**param) for p, param in v["params"].items()}})
+            for name, v in document["variants"].items()
+        }
+        return cls(
+            name=document["name"],
+            summary=document["summary"],
+            fields=[Field(**field) for field in document["fields"]],
+            variants=variants,
+            defaults=[Default(**default) for default in document["defaults"]],
+        )
+
+
+def find_op(ops: Mapping[str, OpSpec], name: object) -> OpSpec:
+    if not isinstance(name, str) or name not in ops:
+        raise UnknownOpError(unknown("op", name, ops))
+    return ops[name]

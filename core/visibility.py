@@ -1,0 +1,44 @@
+"""The environment variables that hide GPUs from a process.
+
+On ROCm, `ROCR_VISIBLE_DEVICES` filters first. HIP then indexes into what is left, with `HIP_VISIBLE_DEVICES`
+if that is set and with `CUDA_VISIBLE_DEVICES` otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernelpick.core.errors import InputError
+
+ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+KFD = Path("/dev/kfd")
+
+
+def selector(environment: Mapping[str, str], is_hip: bool) -> str:
+    """The variable that the runtime indexes with."""
+    return HIP if is_hip and HIP in environment else CUDA
+
+
+def entries(value: str) -> list[str]:
+    """A list's entries, up to the first that the runtime would stop at."""
+    listed: list[str] = []
+    for entry in (part.strip() for part in value.split(",")):
+        if entry in listed or not (entry.isdecimal() or entry.upper().startswith(("GPU-", "MIG-"))):
+            break
+        listed.append(entry)
+    return listed
+
+
+def pinned(environment: Mapping[str, str], index: int, is_hip: bool) -> dict[str, str]:
+    """An environment in which the only GPU is the one that `environment` shows at `index`."""
+    entry = str(index)
+    for name in ([ROCR] if is_hip else []) + [selector(environment, is_hip)]:
+        if name in environment:
+            listed = entries(environment[name])
+            if index >= len(listed):
+                raise InputError(f"there is no GPU {index}: {name}={environment[name]!r} leaves {len(listed)} visible")
+            if name != ROCR:
+                entry = listed[index]
+    # ROCR's list stays as it is, since HIP's index is into it. torch reads both of the other two, so they agree.
+    return {**environment, CUDA: entry, **({HIP: entry} if is_hip else {})}

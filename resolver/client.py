@@ -1,0 +1,84 @@
+"""The resolver: a snapshot in memory, and a bounded cache of its answers."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from kernelpick.core.choice import Choice
+from kernelpick.core.lookup import lookup
+from kernelpick.core.settings import Settings
+from kernelpick.core.spec import OpSpec, find_op
+from kernelpick.core.target import parse_target
+from kernelpick.core.toolchain import parse_toolchain
+from kernelpick.resolver import sources
+
+MAX_CACHED = 2**15
+
+
+class Resolver:
+    """Answers which kernel to use for a shape on a target. A lookup does no I/O, timing or device work.
+
+    >>> choice = Resolver().resolve("router_projection", target="gfx950", tokens=1, hidden=7168, experts=896)
+    >>> choice.variant, choice.config["experts_per_wave"]
+    ('wave_rows', 1)
+
+    Args:
+        source: A server's URL or a snapshot file. By default `KERNELPICK_SOURCE`, else the shipped winners.
+        timeout_s: How long to wait for a server before warning and using the shipped winners.
+    """
+
+    def __init__(self, source: str | os.PathLike[str] | None = None, *, timeout_s: float = 5.0) -> None:
+        self._snapshot = sources.load(source or Settings.from_environment().source, timeout_s)
+        self._ops = dict(self._snapshot.ops)
+        self._cache: dict[tuple[Any, ...], tuple[dict[str, Any], Choice]] = {}
+
+    @property
+    def digest(self) -> str:
+        """The name of the snapshot that answers."""
+        return self._snapshot.digest
+
+    def resolve(
+        self, op: str, *, target: str, tokens: Any = None, toolchain: str | None = None, **family: Any
+    ) -> Choice:
+        """The choice for a shape, given as `tokens` and the op's other fields.
+
+        `toolchain`, as in `triton=3.6.0,torch=2.11.0`, is what `stale` is judged against; without it, only the
+        variant's source is. Raises `UnknownOpError` or `InputError`, naming the valid values.
+        """
+        # Comparing the names afterwards costs less than hashing them into the key.
+        key = (op, target, toolchain, tokens, *family.values())
+        try:
+            asked, choice = self._cache[key]
+            if asked == family and tokens.__class__ is int:
+                return choice
+        except (KeyError, TypeError):
+            pass
+        choice = self._lookup(op, target, tokens, toolchain, family, None)
+        if len(self._cache) >= MAX_CACHED:
+            self._cache = {}
+        try:  # noqa: SIM105
+            self._cache[key] = family, choice
+        except TypeError:
+            pass  # Valid but unhashable, as a toolchain given as a dict is.
+        return choice
+
+    def explain(
+        self, op: str, *, target: str, tokens: Any = None, toolchain: str | None = None, **family: Any
+    ) -> list[str]:
+        """Why each other winner and variant did not answer the same lookup."""
+        notes: list[str] = []
+        self._lookup(op, target, tokens, toolchain, family, notes)
+        return notes
+
+    def _describe(self, spec: OpSpec) -> None:
+        """Judges an op by this process's own code, which may be newer or older than the snapshot's description."""
+        self._ops[spec.name] = spec
+        self._cache = {}
+
+    def _lookup(
+        self, op: str, target: str, tokens: Any, toolchain: str | None, family: dict[str, Any], notes: list[str] | None
+    ) -> Choice:
+        shape = family if tokens is None else {"tokens": tokens, **family}
+        spec = find_op(self._ops, op)
+        return lookup(self._snapshot, spec, parse_target(target), shape, parse_toolchain(toolchain or ""), notes)
