@@ -1,0 +1,1 @@
+"""The shipped snapshots, one for each op, written by `scripts/ship.py`."""

@@ -1,0 +1,29 @@
+"""Ops, and the interface for writing more.
+
+Each op's function resolves for its tensors' device and launches the choice. The functions are those that
+the folders under `ops/` export.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kernelpick.core.fields import Field
+from kernelpick.core.spec import Default, Param
+from kernelpick.kernels.dispatch import use_resolver
+from kernelpick.kernels.inputs import Inputs
+from kernelpick.kernels.launch import kernel
+from kernelpick.kernels.op import Op, Variant
+from kernelpick.kernels.registry import builtin_exports as _builtin_exports
+from kernelpick.kernels.tolerance import Tolerance
+
+__all__ = ["Default", "Field", "Inputs", "Op", "Param", "Tolerance", "Variant", "kernel", "use_resolver"]
+
+_functions = _builtin_exports()
+globals().update(_functions)
+__all__ += list(_functions)
+
+
+def __getattr__(name: str) -> Any:
+    # Its presence tells type checkers that this module has more names than they can see.
+    raise AttributeError(f"kernelpick.kernels has no {name!r}; its ops are {', '.join(sorted(_functions))}")

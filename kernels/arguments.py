@@ -1,0 +1,39 @@
+"""Checking a call's tensors, before any launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kernelpick.core.errors import InputError
+
+
+def expect_tensor(
+    name: str,
+    value: Any,
+    sizes: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+    contiguous: bool = False,
+) -> None:
+    """Raises `InputError` unless `value` is such a tensor. A string in `sizes` names a size that may be any."""
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    shape = value.shape
+    fits = len(shape) == len(sizes)
+    if fits:
+        for axis, size in enumerate(sizes):  # A plain loop: this runs on every call, and a generator costs 0.5 us.
+            if size.__class__ is not str and size != shape[axis]:
+                fits = False
+    if not fits:
+        raise InputError(f"{name} must have shape [{', '.join(map(str, sizes))}], got {list(shape)}")
+    if value.dtype not in dtypes:
+        raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}; convert it with .to()")
+    if device is not None and value.device != device:
+        raise InputError(f"{name} is on {value.device} and the first argument on {device}; put them on one device")
+    if not (value.is_cuda or value.is_cpu):
+        raise InputError(f"{name} is on {value.device}; it must be on a CUDA or ROCm GPU, or on the CPU")
+    if contiguous and not value.is_contiguous():
+        raise InputError(f"{name} must be contiguous, got strides {list(value.stride())}")

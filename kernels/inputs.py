@@ -1,0 +1,31 @@
+"""Making an op's tensors, with values for a check or a timing, and without any for a compilation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+
+class Inputs:
+    """A seeded source of tensors on one device. On the `meta` device they have shapes and no values."""
+
+    def __init__(self, device: str, seed: int = 0) -> None:
+        self.device = torch.device(device)
+        self.generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
+
+    def normal(self, size: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
+        if self.generator is None:
+            return self.empty(size, dtype)
+        # Drawn in fp32, which CPUs do several times faster than bf16.
+        return self.empty(size, torch.float32).normal_(std=std, generator=self.generator).to(dtype)
+
+    def output(self, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A poisoned tensor, so that an element that a candidate leaves unwritten fails the check."""
+        tensor = self.empty(size, dtype)
+        if self.generator is None:
+            return tensor
+        return tensor.fill_(torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max - 42)
+
+    def empty(self, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(tuple(size), dtype=dtype, device=self.device)

@@ -1,0 +1,92 @@
+"""Ops and variants: an op's description joined to its code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelpick.core.errors import InputError
+from kernelpick.core.fields import Field
+from kernelpick.core.spec import Default, OpSpec, Param, VariantSpec
+from kernelpick.core.values import Value
+from kernelpick.kernels import dispatch
+from kernelpick.kernels.inputs import Inputs
+from kernelpick.kernels.source import source_of
+from kernelpick.kernels.tolerance import Tolerance
+
+Shape = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One implementation of an op.
+
+    Attributes:
+        run: Called as `run(config, *arguments)`, with the arguments in the order that the op's `inputs` gives.
+            It writes the outputs in place.
+        space: Each parameter's values, or a `Param` for one that only some targets have.
+        supports: The rule for which shapes, configs and targets are legal.
+        search: A rule that narrows which legal configs are worth measuring.
+    """
+
+    name: str
+    run: Callable[..., None]
+    space: Mapping[str, Sequence[Value] | Param] = field(default_factory=dict)
+    supports: str = "True"
+    search: str = "True"
+
+    def describe(self) -> VariantSpec:
+        source, compiles = source_of(self.run)
+        params = {name: p if isinstance(p, Param) else Param(list(p)) for name, p in self.space.items()}
+        return VariantSpec(self.name, source, params, self.supports, self.search, compiles)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation with a contract and a reference.
+
+    Attributes:
+        fields: The shape's fields, besides `tokens`.
+        defaults: The untuned choices, best first. The last should be plain PyTorch: speed-ups are given over it.
+        inputs: Makes a call's arguments by name, outputs included, from a shape and an `Inputs`.
+        reference: Takes those arguments by name. Gives, in higher precision, the wanted value of each one that
+            a variant writes. All the others must come back unchanged.
+        tolerance: How close an output must be, for a shape.
+        cold: The arguments that an engine reads from memory rather than from cache: the weights.
+    """
+
+    name: str
+    summary: str
+    fields: Sequence[Field]
+    variants: Sequence[Variant]
+    defaults: Sequence[Default]
+    inputs: Callable[[Shape, Inputs], dict[str, Any]]
+    reference: Callable[..., Mapping[str, torch.Tensor]]
+    tolerance: Callable[[Shape], Tolerance]
+    cold: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.runs) != len(self.variants):
+            raise InputError(f"op {self.name} has two variants of one name")
+
+    @functools.cached_property
+    def runs(self) -> dict[str, Callable[..., None]]:
+        return {variant.name: variant.run for variant in self.variants}
+
+    @functools.cached_property
+    def spec(self) -> OpSpec:
+        variants = {variant.name: variant.describe() for variant in self.variants}
+        return OpSpec(self.name, self.summary, self.fields, variants, self.defaults)
+
+    def dispatch(self, *arguments: Any, **shape: Any) -> None:
+        """Resolves `shape` for the first argument's device, and runs the choice on `arguments`."""
+        index = arguments[0].get_device()
+        if index >= 0 and index != dispatch.current_device():
+            with torch.cuda.device(index):
+                return self.dispatch(*arguments, **shape)
+        choice = dispatch.choose(self, index, shape)
+        return self.runs[choice.variant](choice.config, *arguments)

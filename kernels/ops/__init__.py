@@ -1,0 +1,1 @@
+"""The built-in ops, one folder each. A folder's `__all__` becomes part of `kernelpick.kernels`."""

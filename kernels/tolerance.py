@@ -1,0 +1,66 @@
+"""The one comparison of an output with its reference, used by the tuner and the tests."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`problem` is None for a pass. The errors are infinite when an element is not finite."""
+
+    worst: float
+    rms: float
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Bounds on error, scaled to the reference. Zero for both asks for equal values.
+
+    Attributes:
+        worst: Bounds each element's error, over the larger of its own magnitude and the reference's scale.
+        rms: Bounds the RMS error, over the reference's scale.
+        scale: The least scale, which is otherwise the reference's RMS. It keeps an output of a few
+            elements that cancel to almost nothing from failing on ordinary rounding.
+        representable_in: A dtype that must hold every output value exactly, where rounding is part of the contract.
+    """
+
+    worst: float
+    rms: float
+    scale: float = 0.0
+    representable_in: torch.dtype | None = None
+
+    def compare(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison:
+        if output.shape != reference.shape:
+            return Comparison(math.inf, math.inf, f"has shape {list(output.shape)}, not {list(reference.shape)}")
+        if not output.numel():
+            return Comparison(0.0, 0.0, None)
+        got, wanted = output.double(), reference.double()
+        finite = wanted.isfinite()
+        # Where the reference itself is not finite, the output must be the same value.
+        settled = ~finite & ((got == wanted) | (got.isnan() & wanted.isnan()))
+        error, wanted = (got - wanted).abs().masked_fill(settled, 0), wanted.masked_fill(~finite, 0)
+        scale = wanted.square().mean().sqrt().clamp(min=max(self.scale, 1e-300))
+        relative = error / wanted.abs().clamp(min=scale)
+        worst, rms = torch.stack([relative.max(), error.square().mean().sqrt() / scale]).tolist()
+        if not math.isfinite(worst) and (broken := int((~error.isfinite()).sum())):
+            problem = f"has {broken} of {output.numel()} elements that are not finite, or were never written"
+            return Comparison(math.inf, math.inf, problem)
+        return Comparison(worst, rms, self._problem(worst, rms, relative, output))
+
+    def _problem(self, worst: float, rms: float, relative: torch.Tensor, output: torch.Tensor) -> str | None:
+        if worst > self.worst:
+            where = [int(i) for i in (relative == relative.max()).nonzero()[0]]
+            return f"is off by {worst:.2g} at {where}; the tolerance is {self.worst:.2g}"
+        if rms > self.rms:
+            return f"has an RMS error of {rms:.2g}; the tolerance is {self.rms:.2g}"
+        grid = self.representable_in
+        if grid is not None and not torch.equal(
+            output.nan_to_num(0, 0, 0).to(grid).to(output.dtype), output.nan_to_num(0, 0, 0)
+        ):
+            return f"is not rounded to {grid}"
+        return None

@@ -1,0 +1,40 @@
+"""Writes `configs/shipped/`: each built-in op's description, its compiled defaults and its winners.
+
+    python scripts/ship.py [--db TUNED.db]
+
+The winners already shipped stay, except where the database has a promotion for the same family and target.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+
+from kernelpick.core.snapshot import Snapshot, shipped
+from kernelpick.kernels.registry import builtin_ops
+from kernelpick.store import Store
+
+FOLDER = Path(__file__).parent.parent / "configs" / "shipped"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--db", help="a database whose GPU winners are to be shipped")
+    db = parser.parse_args().db
+    promotions = shipped().promotions
+    if db:
+        with Store(db) as store:
+            promotions = store.compose().promotions
+    latest = {(p.subject.op, p.subject.family, p.subject.target): p for p in reversed(promotions)}
+    for name, op in builtin_ops().items():
+        own = [p for p in latest.values() if p.subject.op == name and p.subject.target.backend != "cpu"]
+        text = Snapshot([op.spec], own).to_json(indent=1)
+        # One line for each candidate and each winner, so that a diff is readable.
+        text = re.sub(r"\n {5,}|\n {4}(?=[\]}])", "", text)
+        (FOLDER / f"{name}.json").write_text(text + "\n")
+        print(f"{name}: {len(own)} promotions")
+
+
+if __name__ == "__main__":
+    main()
