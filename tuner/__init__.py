@@ -1,0 +1,24 @@
+"""The tuner: propose, compile, check, time, promote.
+
+The process that calls `tune` imports neither torch nor a kernel. Candidates run only in its children.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelpick.tuner.campaign import Campaign, Workload
+    from kernelpick.tuner.report import TuneReport
+    from kernelpick.tuner.tuning import tune
+
+__all__ = ["Campaign", "TuneReport", "Workload", "tune"]
+_HOMES = {"Campaign": "campaign", "Workload": "campaign", "TuneReport": "report", "tune": "tuning"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that a child process does not pay for Optuna and SQLAlchemy.
+    if name not in _HOMES:
+        raise AttributeError(f"kernelpick.tuner has no {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,159 @@
+"""One family on the device: builds, trials and heats, none of them done twice."""
+
+from __future__ import annotations
+
+import math
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from kernelpick.core.lookup import lookup
+from kernelpick.core.snapshot import Snapshot
+from kernelpick.core.trial import Build, Stage, Status, Trial
+from kernelpick.core.values import Candidate, Values
+from kernelpick.tuner.builder import Builder
+from kernelpick.tuner.judge import Heat
+from kernelpick.tuner.ledger import Ledger
+from kernelpick.tuner.plan import FamilyPlan
+from kernelpick.tuner.process import OutOfTime, SetupError
+from kernelpick.tuner.runner import Runner
+
+# A candidate whose first sample is this many times the best so far gets no more. One that spills gets less slack.
+HOPELESS = 1.5
+HOPELESS_IF_SPILLING = 1.1
+
+
+class Bench:
+    """`served` is the snapshot from before this run. Past `deadline`, any work raises `OutOfTime`."""
+
+    def __init__(
+        self,
+        plan: FamilyPlan,
+        ledger: Ledger,
+        served: Snapshot,
+        runner: Runner,
+        builder: Builder,
+        tick: Callable[[Bench], None],
+    ) -> None:
+        self.plan, self.ledger, self.builder = plan, ledger, builder
+        self.target = ledger.subject.target
+        self.deadline = math.inf
+        self.skipped: dict[int, str] = {}
+        self._served, self._runner, self._tick = served, runner, tick
+        self._standing: dict[int, list[Candidate]] = {}
+        self._builds: dict[Candidate, Future[Build]] = {}
+
+    @property
+    def sizes(self) -> list[int]:
+        return [tokens for tokens in self.plan.sizes if tokens not in self.skipped]
+
+    def is_legal(self, candidate: Candidate, tokens: int) -> bool:
+        objection = self.plan.spec.objection(candidate, self.plan.shape(tokens), self.target)
+        return objection is None and candidate not in self.ledger.failures
+
+    def defaults(self, tokens: int) -> list[Candidate]:
+        """The first is the default, and the last is PyTorch."""
+        return list(self.plan.spec.legal_defaults(self.plan.shape(tokens), self.target))
+
+    def incumbent(self, tokens: int) -> Candidate:
+        """What an engine with this toolchain is served now."""
+        choice = lookup(
+            self._served, self.plan.spec, self.target, self.plan.shape(tokens), self.ledger.subject.toolchain
+        )
+        return Candidate(choice.variant, Values(choice.config))
+
+    def standing(self, tokens: int) -> list[Candidate]:
+        """Those that any winner is timed against: the incumbent, the default and PyTorch, in that order."""
+        if tokens not in self._standing:
+            defaults = self.defaults(tokens)
+            self._standing[tokens] = list(dict.fromkeys([self.incumbent(tokens), defaults[0], defaults[-1]]))
+        return self._standing[tokens]
+
+    def build(self, candidate: Candidate, sizes: Iterable[int]) -> Future[Build]:
+        future = self._builds.get(candidate)
+        if future is None or future.cancelled() or (future.done() and future.exception()):
+            known = self.ledger.builds.get(candidate)
+            if known and known.status != "ok":
+                future = Future()
+                future.set_result(known)
+            else:
+                future = self.builder.submit(self.plan.spec, candidate, [self.plan.shape(tokens) for tokens in sizes])
+                self.ledger.counts["compiled"] += self.plan.spec.variants[candidate.variant].compiles
+            self._builds[candidate] = future
+        return future
+
+    def _built(self, candidate: Candidate, sizes: Sequence[int], stage: Stage) -> Build | None:
+        """Waits for the build. One that cannot launch is recorded as a failed trial."""
+        try:
+            build = self.build(candidate, sizes).result(min(max(0, self.deadline - time.monotonic()), 1e6))
+        except TimeoutError:
+            raise OutOfTime from None
+        if self.plan.spec.variants[candidate.variant].compiles:
+            self.ledger.record_build(build)
+        if build.status == "ok":
+            return build
+        self.fail(candidate, sizes[0], build.status, build.detail, stage)
+        return None
+
+    def fail(self, candidate: Candidate, tokens: int, status: Status, detail: str, stage: Stage) -> None:
+        source, timing = self.plan.spec.variants[candidate.variant].source, self._runner.machine.timing
+        self.ledger.record([Trial(candidate, source, tokens, status, detail, stage=stage, timing=timing)])
+
+    def measure(self, candidate: Candidate, sizes: Iterable[int], proposed_for: int | None = None) -> None:
+        """Checks and times a candidate at those of `sizes` that it has no trial for, up to its first failure."""
+        missing = [t for t in sizes if t not in self.skipped and candidate not in self.ledger.timed[t]]
+        missing = sorted((t for t in missing if self.is_legal(candidate, t)), key=lambda t: t != proposed_for)
+        build = missing and self._built(candidate, missing, "search" if proposed_for else "extra")
+        if not build:
+            return
+        slack = HOPELESS_IF_SPILLING if build.resources.get("spills") else HOPELESS
+        trials: list[Trial] = []
+        try:
+            for tokens in missing:
+                self._check_time()
+                hopeless_us = slack * self.ledger.best_us(tokens)
+                try:
+                    trial = self._runner.trial(
+                        self.plan.spec.name, candidate, self.plan.shape(tokens), hopeless_us, self.deadline
+                    )
+                except SetupError as error:
+                    self.skipped[tokens] = f"its inputs or reference could not be made: {error}"
+                    continue
+                trials.append(replace(trial, stage="search" if tokens == proposed_for else "extra"))
+                if trial.status != "ok":
+                    break
+        finally:
+            self.ledger.record(trials)
+            self._tick(self)
+
+    def heat(self, tokens: int, entrants: Iterable[Candidate], rounds: int) -> Heat:
+        """Interleaved samples of the entrants that are legal at this size and pass the checks."""
+        legal = [c for c in dict.fromkeys(entrants) if self.is_legal(c, tokens) and tokens not in self.skipped]
+        heat = self.ledger.heat_with(tokens, legal, rounds) if legal else {}
+        if heat is None:
+            for candidate in legal:
+                self.build(candidate, [tokens])
+            legal = [candidate for candidate in legal if self._built(candidate, [tokens], "final")]
+            self._check_time()
+            try:
+                trials = self._runner.heat(self.plan.spec.name, legal, self.plan.shape(tokens), rounds, self.deadline)
+            except SetupError as error:
+                self.skipped[tokens] = f"its inputs or reference could not be made: {error}"
+                return {}
+            name = uuid.uuid4().hex
+            self.ledger.record([replace(trial, stage="final", heat=name) for trial in trials])
+            self._tick(self)
+            heat = {trial.candidate: trial.samples_us for trial in trials if trial.status == "ok"}
+        return heat
+
+    def floor(self) -> tuple[int, float | None]:
+        """The bytes of the family's weights, and the time to read them."""
+        if time.monotonic() > self.deadline:
+            return 0, None
+        return self._runner.floor(self.plan.spec.name, self.plan.shape(self.plan.sizes[0]), self.deadline)
+
+    def _check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime

@@ -1,0 +1,142 @@
+"""Campaigns: what to tune and for how long, from a file or from Python."""
+
+from __future__ import annotations
+
+import os
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.core.fields import MAX_SIZE
+from kernelpick.tuner.yaml_file import MAX_BYTES, read_yaml
+
+MAX_WORKLOADS = 1000
+MAX_SIZES = 256
+_MAX_SECONDS = 30 * 86400
+_UNITS_S = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|sec|s|min|m|h) ?")
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a number of seconds or from text such as `90s`, `5m` or `1h30m`."""
+    seconds: float = 0
+    if isinstance(value, str):
+        text = value.strip().lower()[:64]
+        text += "s" if text.replace(".", "", 1).isdigit() else ""
+        if not _AMOUNT.sub("", text):
+            seconds = sum(float(amount) * _UNITS_S[unit] for amount, unit in _AMOUNT.findall(text))
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    if not 0 < seconds <= _MAX_SECONDS:
+        raise InputError(f"{show(value)} is not a duration above zero and within 30 days; write it as 90s, 5m or 1h30m")
+    return float(seconds)
+
+
+def _as_list(value: object) -> object:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+Seconds = Annotated[float | str, BeforeValidator(parse_duration)]
+SamplerName = Literal["tpe", "random", "grid"]
+
+
+class _Model(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class Workload(_Model):
+    """One family of one op, and the token counts to tune it at.
+
+    Attributes:
+        shape: The op's fields, without `tokens`. Those with defaults may be left out.
+        weight: How often the workload is called, relative to others: one number, or one for each token count.
+        variants: Searches only these. The default, the incumbent and PyTorch are always timed.
+        space: Narrows parameters to some of their values.
+    """
+
+    op: str
+    shape: dict[str, Any] = {}
+    tokens: Annotated[
+        list[Annotated[int, Field(ge=1, le=MAX_SIZE)]],
+        Field(min_length=1, max_length=MAX_SIZES),
+        BeforeValidator(_as_list),
+    ]
+    weight: Annotated[list[Annotated[float, Field(gt=0, le=1e15)]], BeforeValidator(_as_list)] = [1.0]
+    variants: Annotated[list[str], Field(min_length=1)] | None = None
+    space: dict[str, Annotated[list[Any], Field(min_length=1), BeforeValidator(_as_list)]] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _weights_match(self) -> Self:
+        if len(self.weight) not in (1, len(self.tokens)):
+            raise InputError(f"{len(self.weight)} weights for {len(self.tokens)} token counts; give one, or one each")
+        return self
+
+
+class Campaign(_Model):
+    """A resumable tuning run.
+
+    >>> workload = Workload(op="router_projection", shape={"hidden": 7168, "experts": 896}, tokens=[1, 8, 16])
+    >>> Campaign(name="kimi-k3-router", budget="5m", workloads=[workload]).budget_s
+    300.0
+
+    Attributes:
+        budget: The most time that one run may take. It ends sooner when the search has settled.
+        timeout: The most time that one candidate may take to compile, or to run at one size.
+        patience: A size is settled after this many proposals in a row without a gain of 2%.
+    """
+
+    name: Annotated[str, Field(min_length=1, max_length=200)] = "campaign"
+    budget: Seconds = 300.0
+    timeout: Seconds = 60.0
+    sampler: SamplerName = "tpe"
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    patience: Annotated[int, Field(ge=1)] = 24
+    workloads: Annotated[list[Workload], Field(min_length=1, max_length=MAX_WORKLOADS)]
+
+    @property
+    def budget_s(self) -> float:
+        return float(self.budget)
+
+    @property
+    def timeout_s(self) -> float:
+        return float(self.timeout)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a YAML file. A bare name that is no file is one of the campaigns that come with the package."""
+        file = Path(path)
+        folder = resources.files("kernelpick.configs").joinpath("campaigns")
+        shipped = {entry.name[:-5]: entry for entry in folder.iterdir() if entry.name.endswith(".yaml")}
+        try:
+            with (shipped[str(path)] if str(path) in shipped and not file.is_file() else file).open("rb") as stream:
+                document = read_yaml(stream.read(MAX_BYTES + 1), str(path))
+        except OSError as error:
+            raise InputError(
+                f"cannot read the campaign {path}: {error.strerror}. "
+                f"Name a YAML file, or one of: {', '.join(sorted(shipped))}"
+            ) from None
+        if not isinstance(document, dict):
+            raise InputError(f"{path} must hold a mapping with name, budget and workloads, got {show(document)}")
+        try:
+            return cls.model_validate({"name": file.stem} | document)
+        except pydantic.ValidationError as error:
+            raise InputError(f"{path}: {_explain(error)}") from None
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    # A mistyped key is also reported as a missing one, and is the more useful to hear of.
+    problem = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+    place = problem["loc"]
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
+    if problem["type"] == "extra_forbidden":
+        return f"{where}: {unknown('key', place[-1], (Campaign if len(place) == 1 else Workload).model_fields)}"
+    if problem["type"] == "missing":
+        return f"{where} is missing; add it"
+    if problem["type"] == "value_error":
+        return f"{where}: {problem['ctx']['error']}"
+    return f"{where}: {problem['msg']}, got {show(problem['input'])}"

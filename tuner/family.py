@@ -1,0 +1,71 @@
+"""One family's turn: search, settle, promote."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from kernelpick.core.snapshot import Snapshot
+from kernelpick.core.winners import Promotion, Winner
+from kernelpick.store import Store
+from kernelpick.tuner.bench import Bench
+from kernelpick.tuner.campaign import Campaign
+from kernelpick.tuner.process import OutOfTime
+from kernelpick.tuner.ranges import Ranges
+from kernelpick.tuner.report import FamilyResult, family_result
+from kernelpick.tuner.search import Search
+from kernelpick.tuner.space import FamilySpace
+
+# Of a family's time: the search may run to the first mark, and the probing between sizes to the second.
+SEARCH_UNTIL = 0.7
+PROBE_UNTIL = 0.92
+
+
+def tune_family(
+    bench: Bench, campaign: Campaign, store: Store, served: Snapshot, slot_s: float, hard_stop: float
+) -> FamilyResult:
+    """Aims to take at most `slot_s`, and starts nothing after `hard_stop`."""
+    start = time.monotonic()
+    space = FamilySpace(bench.plan, bench.target, campaign.seed)
+    # A trial that is under way when the search ends may finish, but must leave time for the finals.
+    bench.deadline = min(start + 0.85 * slot_s, hard_stop)
+    with contextlib.suppress(OutOfTime):
+        Search(bench, campaign, {}, space).run(until=start + SEARCH_UNTIL * slot_s)
+    bench.builder.cancel()
+    bench.deadline = hard_stop
+    ranges = Ranges(bench)
+    winners = ranges.settle(probe_until=start + PROBE_UNTIL * slot_s)
+
+    own = [p for p in served.promotions_of(bench.plan.spec.name, bench.plan.family) if p.subject.target == bench.target]
+    previous = store.promotion(bench.ledger.subject)
+    winners = _with_untouched(winners, previous.winners if previous else (), bench)
+    result = family_result(bench, ranges.finals, winners, bench.floor() if winners else (0, None))
+
+    spec = bench.plan.spec
+    servable = [spec.variants[d.variant].complete(d.config, bench.target) for d in spec.defaults]
+    servable += [c for p in own for c in (*(w.candidate for w in p.winners), *(c for c, _ in p.barred))]
+    servable += [bench.incumbent(tokens) for tokens in bench.plan.sizes]
+    barred = [(c, spec.variants[c.variant].source) for c in dict.fromkeys(servable) if bench.ledger.is_unsafe(c)]
+    promotion = Promotion(bench.ledger.subject, winners, sorted(barred, key=str))
+    if (winners or barred) and promotion != previous:
+        store.promote(bench.ledger.campaign, promotion, asdict(result))
+    return result
+
+
+def _with_untouched(winners: list[Winner], previous: Sequence[Winner], bench: Bench) -> list[Winner]:
+    """The new winners, and the earlier ones' ranges wherever this run decided nothing."""
+    kept = []
+    for old in previous:
+        variant = bench.plan.spec.variants.get(old.candidate.variant)
+        if variant is None or old.candidate in bench.ledger.failures:
+            continue
+        low = old.low
+        for start, end in [*((new.low, new.high) for new in winners), (old.high + 1, old.high + 1)]:
+            high = min(start - 1, old.high)
+            if low <= high:
+                latencies = {tokens: us for tokens, us in old.latency_us.items() if low <= tokens <= high}
+                kept.append(Winner(low, high, old.candidate, old.source, latencies, old.evidence))
+            low = max(low, end + 1)
+    return sorted([*winners, *kept], key=lambda winner: winner.low)

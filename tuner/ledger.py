@@ -1,0 +1,88 @@
+"""What is known of one subject: read from the store, and written through to it as it is learnt."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from kernelpick.core.spec import OpSpec
+from kernelpick.core.trial import UNSAFE, Build, Trial
+from kernelpick.core.values import Candidate
+from kernelpick.core.winners import Subject
+from kernelpick.store import Store
+from kernelpick.tuner.judge import Heat
+
+
+class Ledger:
+    """Holds only what still applies: results for the variants' present source, in the present timing mode.
+
+    A candidate that failed at any size is out for the whole family. With `retry_failed`, earlier failures are
+    forgotten, except wrong results.
+    """
+
+    def __init__(self, store: Store | None, subject: Subject, spec: OpSpec, timing: str, retry_failed: bool) -> None:
+        self.subject, self.spec = subject, spec
+        self.campaign = 0
+        self.timed: dict[int, dict[Candidate, Trial]] = defaultdict(dict)
+        self.failures: dict[Candidate, Trial] = {}
+        self.builds: dict[Candidate, Build] = {}
+        self.counts: Counter[str] = Counter()
+        self._heats: dict[int, dict[str, dict[Candidate, Trial]]] = defaultdict(dict)
+        self._store = store
+        for build in store.builds(subject) if store else ():
+            if self._is_current(build) and not (retry_failed and build.status != "ok"):
+                self.builds[build.candidate] = build
+        for trial in store.trials(subject) if store else ():
+            forgiven = retry_failed and trial.status not in ("ok", "incorrect")
+            if self._is_current(trial) and trial.timing == timing and not forgiven:
+                self._note(trial)
+
+    def _is_current(self, result: Build | Trial) -> bool:
+        variant = self.spec.variants.get(result.candidate.variant)
+        return variant is not None and variant.source == result.source
+
+    def _note(self, trial: Trial) -> None:
+        if trial.status != "ok":
+            self.failures[trial.candidate] = trial
+            return
+        self.failures.pop(trial.candidate, None)  # It was tried again, and passed.
+        if trial.stage == "final":
+            self._heats[trial.tokens].setdefault(trial.heat, {})[trial.candidate] = trial
+        else:
+            self.timed[trial.tokens][trial.candidate] = trial
+
+    def record(self, trials: Sequence[Trial]) -> None:
+        assert self._store
+        self._store.add_trials(self.campaign, self.subject, trials)
+        for trial in trials:
+            self._note(trial)
+            self.counts["finals" if trial.stage == "final" else "trials"] += 1
+
+    def record_build(self, build: Build) -> None:
+        assert self._store
+        if self.builds.get(build.candidate) != build:
+            self._store.add_builds(self.subject, [build])
+            self.builds[build.candidate] = build
+
+    def latencies_us(self, tokens: int) -> dict[Candidate, float]:
+        """The quick timings at a size, fastest first, of the candidates that are still in."""
+        times = {c: trial.latency_us or 0.0 for c, trial in self.timed[tokens].items() if c not in self.failures}
+        return dict(sorted(times.items(), key=lambda item: item[1]))
+
+    def best_us(self, tokens: int) -> float:
+        """The fastest quick timing at a size; infinite before there is one."""
+        return min(
+            (t.latency_us or math.inf for c, t in self.timed[tokens].items() if c not in self.failures),
+            default=math.inf,
+        )
+
+    def heat_with(self, tokens: int, candidates: Sequence[Candidate], rounds: int) -> Heat | None:
+        """The latest heat at this size that had all these candidates and at least as many rounds."""
+        for trials in reversed(self._heats[tokens].values()):
+            if all(c in trials and len(trials[c].samples_us) >= rounds for c in candidates):
+                return {c: trials[c].samples_us for c in candidates}
+        return None
+
+    def is_unsafe(self, candidate: Candidate) -> bool:
+        return candidate in self.failures and self.failures[candidate].status in UNSAFE

@@ -1,0 +1,66 @@
+"""A campaign's workloads, checked against the ops and gathered by family."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.core.spec import OpSpec, find_op
+from kernelpick.core.values import Value, Values, spell
+from kernelpick.tuner.campaign import Campaign, Workload
+
+
+@dataclass(frozen=True)
+class FamilyPlan:
+    """`weights` has each token count to tune. `narrowed` has the parameters that the campaign restricts."""
+
+    spec: OpSpec
+    family: Values
+    variants: Sequence[str]
+    narrowed: Mapping[str, Sequence[Value]]
+    weights: dict[int, float] = field(default_factory=dict, compare=False)
+
+    @property
+    def sizes(self) -> list[int]:
+        return sorted(self.weights)
+
+    def shape(self, tokens: int) -> Values:
+        return Values(self.family, tokens=tokens)
+
+    def __str__(self) -> str:
+        defaults = {f.name: f.default for f in self.spec.fields}
+        return f"{self.spec.name} {spell({k: v for k, v in self.family.items() if v != defaults[k]})}".strip()
+
+
+def plan_families(campaign: Campaign, ops: Mapping[str, OpSpec]) -> list[FamilyPlan]:
+    """Raises `InputError` for a shape that no lookup could ask for, before it costs any device time."""
+    plans: dict[tuple[str, Values], FamilyPlan] = {}
+    for index, workload in enumerate(campaign.workloads):
+        try:
+            new = _plan(workload, find_op(ops, workload.op))
+            plan = plans.setdefault((workload.op, new.family), new)
+            if plan != new:
+                raise InputError(f"{plan} is listed before with other variants or another space; make them the same")
+        except InputError as error:
+            raise type(error)(f"workloads[{index}]: {error}") from None
+        weights = workload.weight * (len(workload.tokens) // len(workload.weight))
+        for tokens, weight in zip(workload.tokens, weights, strict=True):
+            plan.weights[tokens] = plan.weights.get(tokens, 0.0) + weight
+    return list(plans.values())
+
+
+def _plan(workload: Workload, spec: OpSpec) -> FamilyPlan:
+    if "tokens" in workload.shape:
+        raise InputError("tokens does not go in shape; list it beside shape, as in `tokens: [1, 8, 16]`")
+    variants = [spec.variant(name) for name in sorted(set(workload.variants or spec.variants))]
+    for name, values in workload.space.items():
+        offered = [value for variant in variants if name in variant.params for value in variant.params[name].values]
+        if not offered:
+            raise InputError(unknown("parameter", name, {p for variant in variants for p in variant.params}))
+        for value in values:
+            if value not in offered:
+                raise InputError(
+                    f"{name} does not offer {show(value)}. Valid: {', '.join(map(str, dict.fromkeys(offered)))}"
+                )
+    return FamilyPlan(spec, spec.family(workload.shape), [variant.name for variant in variants], workload.space)

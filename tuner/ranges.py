@@ -1,0 +1,193 @@
+"""From a family's search to its winners: finals at the tuned sizes, then ranges between them.
+
+A kernel's time is a staircase in tokens, with steps at multiples of its tile. So the sizes between are probed
+at round numbers, and where two winners meet, the step is found by bisection. Every end of every range is a size
+at which its winner passed a heat.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+
+from kernelpick.core.values import Candidate
+from kernelpick.core.winners import Winner
+from kernelpick.tuner import judge
+from kernelpick.tuner.bench import Bench
+from kernelpick.tuner.process import OutOfTime
+
+FINALISTS = 4
+CONTENDERS = 5  # From each of the tuned sizes on either side of a probe.
+PROBE_ROUNDS = 9
+# Between the tuned sizes, a new winner must gain this much: each is one more kernel to compile when an engine starts.
+PROBE_MARGIN = 0.03
+# A quick timing within this factor of the best may yet win a heat.
+_CLOSE = 1.15
+
+
+def probes_between(low: int, high: int) -> Iterator[int]:
+    """3, 4, 6, 8 and 12; then multiples of 16, thinning out to eight in each doubling."""
+    tokens = low
+    while True:
+        octave = 1 << (tokens.bit_length() - 1)
+        step = max(1, octave // 2) if tokens < 16 else max(16, octave // 8)
+        tokens += step - tokens % step
+        if tokens >= high:
+            return
+        yield tokens
+
+
+def _roundest_between(low: int, high: int) -> int:
+    """Tiles are powers of two, so the likeliest step is at the number with the most trailing zeros."""
+    shift = (low ^ (high - 1)).bit_length() - 1
+    return (high - 1) >> shift << shift
+
+
+class Ranges:
+    """`finals` holds the heat at each tuned size, and `picks` the winner at each size that was decided."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._ledger = bench, bench.ledger
+        self.finals: dict[int, judge.Heat] = {}
+        self.picks: dict[int, Candidate] = {}
+        self._joined: set[tuple[int, int]] = set()
+
+    def settle(self, probe_until: float) -> list[Winner]:
+        """Decides all that the bench's deadline allows. Probing and bisection also stop at `probe_until`."""
+        with contextlib.suppress(OutOfTime):
+            while True:
+                failures = set(self._ledger.failures)
+                self.finals, self.picks, self._joined = {}, {}, set()
+                self._decide_tuned_sizes()
+                self._probe(probe_until)
+                for low, high in itertools.pairwise(sorted(self.picks)):
+                    self._join(low, high, probe_until)
+                self._check_odd_sizes()
+                # A pick that failed at a later size is out everywhere. The heats are kept, so starting over is cheap.
+                if not (set(self._ledger.failures) - failures) & set(self.picks.values()):
+                    break
+        return self._winners()
+
+    def _holder(self, tokens: int, heat: judge.Heat) -> Candidate | None:
+        return next((candidate for candidate in self._bench.standing(tokens) if candidate in heat), None)
+
+    def _close(self, tokens: int, among: Sequence[Candidate] | None = None) -> list[Candidate]:
+        """The legal candidates whose quick timing is close to the best, fastest first."""
+        limit_us = _CLOSE * self._ledger.best_us(tokens)
+        times = self._ledger.latencies_us(tokens).items()
+        return [
+            c for c, us in times if us <= limit_us and (among is None or c in among) and self._bench.is_legal(c, tokens)
+        ]
+
+    def _decide_tuned_sizes(self) -> None:
+        options: dict[int, list[Candidate]] = {}
+        sizes = self._bench.sizes
+        try:
+            for tokens in sorted(
+                sizes, key=lambda t: -self._bench.plan.weights[t] * min(self._ledger.best_us(t), 1e12)
+            ):
+                if heat := self._final(tokens, sizes):
+                    self.finals[tokens] = heat
+                    options[tokens] = judge.acceptable(heat, self._holder(tokens, heat))
+        finally:
+            # Among those that tie, take the fewest that cover every size.
+            while options:
+                entrants = dict.fromkeys(c for tokens in sorted(options) for c in options[tokens])
+                pick = max(
+                    entrants, key=lambda c: sum(1 - 0.01 * tied.index(c) for tied in options.values() if c in tied)
+                )
+                self.picks |= {tokens: pick for tokens, tied in options.items() if pick in tied}
+                options = {tokens: tied for tokens, tied in options.items() if pick not in tied}
+
+    def _final(self, tokens: int, sizes: Sequence[int]) -> judge.Heat:
+        while True:
+            leaders = [c for size in sizes for c in self._close(size)[:1]]
+            finalists = [*self._close(tokens)[:FINALISTS], *self._close(tokens, leaders)[:2]]
+            heat = self._bench.heat(tokens, [*self._bench.standing(tokens), *finalists], judge.ROUNDS)
+            if tokens in self._bench.skipped or all(candidate in heat for candidate in finalists):
+                return heat
+
+    def _probe(self, until: float) -> None:
+        probes = [
+            (t, low, high) for low, high in itertools.pairwise(sorted(self.picks)) for t in probes_between(low, high)
+        ]
+        # Coarse to fine, so that a budget that ends early leaves even gaps.
+        for tokens, low, high in sorted(probes, key=lambda probe: (probe[0] // (probe[0] & -probe[0]), probe[0])):
+            if time.monotonic() > until:
+                return
+            decided = sorted(self.picks, key=lambda size: (max(size / tokens, tokens / size), -size))
+            chosen = list(dict.fromkeys(self.picks[size] for size in decided))
+            contenders = [c for size in (high, low) for c in list(self._ledger.latencies_us(size))[:CONTENDERS]]
+            for candidate in dict.fromkeys([*chosen[:4], *contenders, *self._bench.standing(tokens)]):
+                self._bench.measure(candidate, [tokens])
+            entrants = [*self._bench.standing(tokens)[:2], *self._close(tokens)[:2], *self._close(tokens, chosen)[:2]]
+            if heat := self._bench.heat(tokens, entrants, PROBE_ROUNDS):
+                tied = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)
+                self.picks[tokens] = next((candidate for candidate in chosen if candidate in tied), tied[0])
+
+    def _join(self, low: int, high: int, until: float) -> None:
+        """Covers the sizes between two decided ones. The upper winner, with the larger tile, takes any in doubt."""
+        below, above = self.picks[low], self.picks[high]
+        while below != above and high - low > 1:
+            # The step is most often just after the lower size. If not, halve what is left.
+            if not self._decide_between(low + 1, below, above):
+                return
+            self._joined.add((low, low + 1))
+            low += 1
+            if self.picks[low] == above or high - low <= 1:
+                break
+            while high - low > max(1, low // 16) and time.monotonic() < until:
+                middle = _roundest_between(low, high)
+                if not self._decide_between(middle, below, above):
+                    return
+                if self.picks[middle] == below:
+                    self._joined.add((low, middle))
+                    low = middle
+                    break
+                self._joined.add((middle, high))
+                high = middle
+            else:
+                if high - low > 1 and self._bench.heat(low + 1, [above], PROBE_ROUNDS):
+                    self.picks[low + 1] = above
+                    self._joined.add((low + 1, high))
+                return
+        self._joined.add((low, high))
+
+    def _decide_between(self, tokens: int, below: Candidate, above: Candidate) -> bool:
+        heat = self._bench.heat(tokens, [below, above], PROBE_ROUNDS)
+        if heat:
+            self.picks[tokens] = judge.acceptable(heat, above)[0]
+        return bool(heat)
+
+    def _spans(self) -> Iterator[list[int]]:
+        """The decided sizes, grouped into runs that one winner covers."""
+        span: list[int] = []
+        for tokens in sorted(self.picks):
+            if span and not (self.picks[span[-1]] == self.picks[tokens] and (span[-1], tokens) in self._joined):
+                yield span
+                span = []
+            span.append(tokens)
+        if span:
+            yield span
+
+    def _check_odd_sizes(self) -> None:
+        """No tile divides an odd size above 1, so a winner that mishandles a partial tile fails there."""
+        for span in self._spans():
+            if span[-1] - span[0] > 1 and not any(tokens % 2 and tokens > 1 for tokens in span):
+                odd = span[-1] - 1
+                if not self._bench.heat(odd, [self.picks[span[0]]], 1):
+                    self._joined -= set(itertools.pairwise(span))
+
+    def _winners(self) -> list[Winner]:
+        winners = []
+        for span in self._spans():
+            pick = self.picks[span[0]]
+            if pick not in self._ledger.failures:
+                latencies = {t: round(statistics.median(self.finals[t][pick]), 3) for t in span if t in self.finals}
+                winners.append(
+                    Winner(span[0], span[-1], pick, self._ledger.spec.variants[pick.variant].source, latencies)
+                )
+        return winners

@@ -1,0 +1,128 @@
+"""What a campaign found."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from kernelpick.core.trial import Trial
+from kernelpick.core.winners import Winner
+
+if TYPE_CHECKING:
+    from kernelpick.tuner.bench import Bench
+    from kernelpick.tuner.judge import Heat
+
+
+@dataclass(frozen=True)
+class SizeResult:
+    """`outcome` is `promoted`, `kept` (the incumbent was not beaten), or why the size has no winner."""
+
+    tokens: int
+    outcome: str
+    variant: str | None = None
+    config: Mapping[str, Any] | None = None
+    latency_us: float | None = None
+    spread: float | None = None
+    torch_us: float | None = None
+    speedup: float | None = None
+    floor_share: float | None = None
+
+
+@dataclass(frozen=True)
+class FamilyResult:
+    """`failures` counts candidates by cause, each cause with one example. The other counts are this run's."""
+
+    op: str
+    family: Mapping[str, Any]
+    label: str
+    sizes: Sequence[SizeResult]
+    ranges: Sequence[Mapping[str, Any]]
+    failures: Mapping[str, Mapping[str, Any]]
+    weight_bytes: int
+    floor_us: float | None
+    compiled: int
+    trials: int
+
+
+@dataclass(frozen=True)
+class TuneReport:
+    """`snapshot` is the digest that the run published, if it did."""
+
+    campaign: str
+    target: str
+    toolchain: Mapping[str, str]
+    timing: str
+    cache_policy: str
+    families: Sequence[FamilyResult]
+    snapshot: str | None
+    elapsed_s: float
+
+    @property
+    def problems(self) -> list[str]:
+        """The sizes that were tried and have no winner, in words."""
+        sizes = [(family, size) for family in self.families for size in family.sizes]
+        nothing_won = not any(size.variant for _, size in sizes)
+        return [
+            f"{family.label} tokens={size.tokens}: {size.outcome}"
+            for family, size in sizes
+            if not size.variant and (nothing_won or size.outcome != OUT_OF_BUDGET)
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+OUT_OF_BUDGET = "the budget ended first"
+
+
+def family_result(
+    bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Winner], floor: tuple[int, float | None]
+) -> FamilyResult:
+    by_cause: dict[str, list[Trial]] = defaultdict(list)
+    for failure in bench.ledger.failures.values():
+        by_cause[failure.status].append(failure)
+    return FamilyResult(
+        op=bench.plan.spec.name,
+        family=dict(bench.plan.family),
+        label=str(bench.plan),
+        sizes=[_size_result(bench, tokens, finals.get(tokens, {}), winners, floor[1]) for tokens in bench.plan.sizes],
+        ranges=[
+            {"low": w.low, "high": w.high, "variant": w.candidate.variant, "config": dict(w.candidate.config)}
+            for w in winners
+        ],
+        failures={
+            cause: {"count": len(trials), "example": f"{trials[0].candidate}: {trials[0].detail}"}
+            for cause, trials in sorted(by_cause.items())
+        },
+        weight_bytes=floor[0],
+        floor_us=floor[1],
+        compiled=bench.ledger.counts["compiled"],
+        trials=bench.ledger.counts["trials"],
+    )
+
+
+def _size_result(
+    bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner], floor_us: float | None
+) -> SizeResult:
+    winner = next((winner for winner in winners if tokens in winner.latency_us), None)
+    if winner is None:
+        all_failed = not bench.ledger.latencies_us(tokens) and all(
+            c in bench.ledger.failures for c in bench.standing(tokens)
+        )
+        return SizeResult(
+            tokens, bench.skipped.get(tokens) or ("every candidate failed" if all_failed else OUT_OF_BUDGET)
+        )
+    candidate, latency_us = winner.candidate, winner.latency_us[tokens]
+    result: dict[str, Any] = {"variant": candidate.variant, "config": dict(candidate.config), "latency_us": latency_us}
+    if candidate in heat:
+        low, middle, high = statistics.quantiles(heat[candidate], n=4)
+        result["spread"] = round((high - low) / middle, 4)
+    if (baseline := bench.defaults(tokens)[-1]) in heat:
+        result["torch_us"] = round(statistics.median(heat[baseline]), 3)
+        result["speedup"] = round(result["torch_us"] / latency_us, 3)
+    if floor_us:
+        result["floor_share"] = round(floor_us / latency_us, 3)
+    return SizeResult(tokens, "kept" if candidate == bench.incumbent(tokens) else "promoted", **result)

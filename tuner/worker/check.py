@@ -1,0 +1,70 @@
+"""The correctness gate: fresh inputs, poisoned outputs, and the op's reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelpick.kernels.inputs import Inputs
+from kernelpick.kernels.op import Op, Shape
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problem: str | None
+    errors: dict[str, float]
+
+
+def copy_of(value: Any) -> Any:
+    """A copy with the same strides, where `clone` would make a view with gaps dense."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device).copy_(value)
+
+
+class Case:
+    """One set of inputs and what they should give. Candidates only ever see copies, so nothing needs undoing."""
+
+    def __init__(self, op: Op, shape: Shape, device: str, seed: int) -> None:
+        self._pristine = op.inputs(shape, Inputs(device, seed))
+        self._wanted = op.reference(**self.arguments())
+        self._tolerance = op.tolerance(shape)
+
+    def arguments(self) -> Arguments:
+        return {name: copy_of(value) for name, value in self._pristine.items()}
+
+    def load_into(self, arguments: Arguments) -> None:
+        """Overwrites another call's tensors, as an engine does between replays of a graph."""
+        for name, value in self._pristine.items():
+            if isinstance(value, torch.Tensor):
+                arguments[name].copy_(value)
+
+    def check(self, run: Callable[..., None]) -> Verdict:
+        arguments = self.arguments()
+        run(*arguments.values())
+        return self.judge(arguments)
+
+    def judge(self, arguments: Arguments) -> Verdict:
+        comparisons = {name: self._tolerance.compare(arguments[name], wanted) for name, wanted in self._wanted.items()}
+        problems = [f"{name} {comparison.problem}" for name, comparison in comparisons.items() if comparison.problem]
+        for name, value in self._pristine.items():
+            if name not in self._wanted and isinstance(value, torch.Tensor) and not _same_bits(arguments[name], value):
+                problems.append(f"{name} is an input, and was changed")
+        errors = {
+            "worst": max(comparison.worst for comparison in comparisons.values()),
+            "rms": max(comparison.rms for comparison in comparisons.values()),
+            "worst_tolerance": self._tolerance.worst,
+            "rms_tolerance": self._tolerance.rms,
+        }
+        return Verdict("; ".join(problems) or None, {name: e for name, e in errors.items() if math.isfinite(e)})
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(a.element_size(), torch.int64)
+    return torch.equal(a.view(bits), b.view(bits))

@@ -1,0 +1,205 @@
+"""Checking and timing candidates on this process's device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import random
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kernelpick.core.errors import InputError
+from kernelpick.core.trial import Status, Trial
+from kernelpick.core.values import Candidate, Values
+from kernelpick.kernels import hardware
+from kernelpick.kernels.inputs import Inputs
+from kernelpick.kernels.launch import triton
+from kernelpick.kernels.op import Op
+from kernelpick.kernels.registry import find_ops
+from kernelpick.tuner.machine import Machine
+from kernelpick.tuner.worker import floor
+from kernelpick.tuner.worker.check import Case, Verdict
+from kernelpick.tuner.worker.failures import DeviceSpoiled, summarise
+from kernelpick.tuner.worker.timing import MAX_CALLS, Call, GpuTimer, Timer, cpu_cache_bytes
+
+SEARCH_SAMPLES = 5
+# A sample lasts about this long, so that the few microseconds of a replay's own cost are lost in it.
+SEARCH_SAMPLE_US = 400
+FINAL_SAMPLE_US = 800
+
+
+class _Failed(Exception):
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+
+
+class Measurer:
+    """`note` names the candidate about to run, or None while the op's own code does, so a death is blamed rightly."""
+
+    def __init__(self, note: Callable[[Any], None], modules: Sequence[str], use_gpu: bool | None, graphs: bool) -> None:
+        self._note = note
+        self._ops = find_ops(modules)
+        if use_gpu and not torch.cuda.is_available():
+            raise InputError("torch sees no such GPU. Run `kernelpick doctor`, or tune with --devices cpu")
+        self._device = "cuda" if use_gpu is not False and torch.cuda.is_available() else "cpu"
+        if self._device == "cuda" and (triton is None or os.environ.get("TRITON_INTERPRET", "0") != "0"):
+            cause = (
+                "Triton is not installed"
+                if triton is None
+                else "TRITON_INTERPRET is set, and interpreted times mean nothing"
+            )
+            raise InputError(f"cannot tune on the GPU: {cause}. Run `kernelpick doctor`")
+        self._graphs = graphs
+        self._seeds = random.Random()
+        self._calls: dict[tuple[str, Values], list[Call]] = {}
+
+    @functools.cached_property
+    def _timer(self) -> Timer:
+        if self._device == "cpu":
+            return Timer(cpu_cache_bytes())
+        return GpuTimer(hardware.cache_bytes_of(0), self._graphs)
+
+    def describe(self) -> Machine:
+        target = hardware.target_of(0 if self._device == "cuda" else -1)
+        specs = {name: op.spec for name, op in self._ops.items()}
+        machine = Machine(target, hardware.toolchain_for(target), specs, self._timer.mode, self._timer.cache_policy)
+        if self._device == "cpu":
+            return machine
+        reported = torch.cuda.get_device_properties(0)
+        lds_bytes = getattr(reported, "shared_memory_per_block_optin", 0) or target.facts["lds_bytes"]
+        return replace(machine, lds_bytes=lds_bytes, device_id=str(reported.uuid))
+
+    def trial(self, name: str, candidate: Candidate, shape: Values, hopeless_us: float) -> Trial:
+        """A check and a quick timing, cut short if the first sample is over `hopeless_us`."""
+        op = self._ops[name]
+        case, calls = self._case(op, shape), self._cold_calls(op, shape)
+        try:
+            with self._blaming(op, candidate, shape) as (run, blank):
+                trial = _passed(blank, case.check(run))
+                batch = self._batch(run, calls, SEARCH_SAMPLE_US)
+                replay = self._timer.record(run, batch)
+                samples = [self._timer.sample_us(replay, len(batch))]
+                if samples[0] <= hopeless_us:
+                    samples += (self._timer.sample_us(replay, len(batch)) for _ in range(SEARCH_SAMPLES - 1))
+                return replace(trial, samples_us=_rounded(samples))
+        except _Failed as failed:
+            return failed.trial
+
+    def heat(self, name: str, candidates: Sequence[Candidate], shape: Values, rounds: int) -> list[Trial]:
+        """Checks each candidate through replays on changed inputs, then times those that pass, interleaved."""
+        op = self._ops[name]
+        cases, calls = [self._case(op, shape) for _ in range(2)], self._cold_calls(op, shape)
+        trials, lengths = {}, []
+        for candidate in candidates:
+            try:
+                with self._blaming(op, candidate, shape) as (run, blank):
+                    trials[candidate] = self._check_replays(run, blank, cases)
+                    lengths.append(len(self._batch(run, calls, FINAL_SAMPLE_US)))
+            except _Failed as failed:
+                trials[candidate] = failed.trial
+        # One length for all, so that they bear the same share of a replay's own cost.
+        batch = calls[: round(statistics.median(lengths))] if lengths else []
+        replays: dict[Candidate, Any] = {}
+        samples: dict[Candidate, list[float]] = {c: [] for c in candidates if trials[c].status == "ok"}
+        for turn in range(rounds):
+            # Each round goes the other way, so that a drifting clock favours no one.
+            for candidate in list(samples)[:: -1 if turn % 2 else 1]:
+                try:
+                    with self._blaming(op, candidate, shape) as (run, _):
+                        if candidate not in replays:
+                            replays[candidate] = self._timer.record(run, batch)
+                        samples[candidate].append(self._timer.sample_us(replays[candidate], len(batch)))
+                except _Failed as failed:
+                    trials[candidate] = failed.trial
+                    del samples[candidate]
+        return [replace(trial, samples_us=_rounded(samples.get(c, ()))) for c, trial in trials.items()]
+
+    def floor(self, name: str, shape: Values) -> tuple[int, float | None]:
+        """The bytes of the op's weights, and the time to read them."""
+        op = self._ops[name]
+        arguments = op.inputs(shape, Inputs("meta"))
+        nbytes = sum(arguments[cold].nbytes for cold in op.cold if isinstance(arguments[cold], torch.Tensor))
+        if not nbytes:
+            return 0, None
+        self._calls.clear()
+        calls = self._timer.cold_calls({"words": floor.words_like(nbytes, self._device)}, ["words"])
+        times = []
+        for read in floor.readers(self._device):
+            read(*calls[0])
+            batch = self._batch(read, calls, FINAL_SAMPLE_US)
+            replay = self._timer.record(read, batch)
+            times.append(statistics.median(self._timer.sample_us(replay, len(batch)) for _ in range(9)))
+        return nbytes, round(min(times), 4)
+
+    def _check_replays(self, run: Callable[..., None], blank: Trial, cases: Sequence[Case]) -> Trial:
+        trial = _passed(blank, cases[0].check(run))
+        arguments = cases[0].arguments()
+        replay = self._timer.record(run, [tuple(arguments.values())])
+        for case in reversed(cases):
+            case.load_into(arguments)
+            replay()
+            _passed(blank, case.judge(arguments), "when run again on changed inputs, ")
+        return trial
+
+    def _case(self, op: Op, shape: Values) -> Case:
+        return Case(op, shape, self._device, self._seeds.getrandbits(31))
+
+    def _cold_calls(self, op: Op, shape: Values) -> list[Call]:
+        key = (op.name, shape)
+        if key not in self._calls:
+            same_family = all(
+                name == op.name and {**held, "tokens": 0} == {**shape, "tokens": 0} for name, held in self._calls
+            )
+            if not same_family or len(self._calls) >= 16:
+                self._calls.clear()
+            self._calls[key] = self._timer.cold_calls(op.inputs(shape, Inputs(self._device)), op.cold)
+        return self._calls[key]
+
+    def _batch(self, run: Callable[..., object], calls: list[Call], sample_us: float) -> list[Call]:
+        once_us = self._timer.sample_us(lambda: run(*calls[-1]), 1)
+        return calls[: max(1, min(MAX_CALLS, round(sample_us / max(once_us, 0.1))))]
+
+    @contextlib.contextmanager
+    def _blaming(self, op: Op, candidate: Candidate, shape: Values) -> Iterator[tuple[Callable[..., None], Trial]]:
+        """Whatever goes wrong inside is the candidate's doing: it raises `_Failed`, or `DeviceSpoiled` on a GPU."""
+        source = op.spec.variants[candidate.variant].source
+        blank = Trial(
+            candidate, source, shape["tokens"], "ok", timing=self._timer.mode, cache_policy=self._timer.cache_policy
+        )
+        self._timer.synchronize()
+        self._note(candidate)
+        try:
+            yield functools.partial(op.runs[candidate.variant], candidate.config), blank
+            self._timer.synchronize()
+        except _Failed:
+            raise
+        except Exception as error:  # noqa: BLE001 - a bad candidate is data.
+            if type(error).__name__ == "OutOfResources":  # Triton refused before launching anything.
+                raise _Failed(replace(blank, status="too_large", detail=summarise(error))) from None
+            if self._device == "cpu":
+                raise _Failed(replace(blank, status="error", detail=summarise(error))) from None
+            # HIP keeps an error until it is read, and a failed capture leaves its stream invalid. Either would
+            # be blamed on the next candidate, so after any error on a GPU the process is replaced.
+            raise DeviceSpoiled(self._diagnose(error), summarise(error)) from None
+
+    def _diagnose(self, error: Exception) -> Status:
+        try:
+            self._timer.synchronize()
+        except RuntimeError:
+            return "error" if "captur" in str(error) else "fault"
+        return "error"
+
+
+def _passed(trial: Trial, verdict: Verdict, context: str = "") -> Trial:
+    if verdict.problem:
+        raise _Failed(replace(trial, status="incorrect", detail=context + verdict.problem, errors=verdict.errors))
+    return replace(trial, errors=verdict.errors)
+
+
+def _rounded(samples_us: Sequence[float]) -> tuple[float, ...]:
+    return tuple(max(round(sample, 4), 1e-4) for sample in samples_us)
