@@ -1,0 +1,44 @@
+"""The commands, and how their errors end. Each imports what is heavy only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kernelpick.cli import lookups, serve, snapshots, tune
+from kernelpick.cli.common import note, print_json
+from kernelpick.core.errors import InputError, KernelpickError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (tune.tune, lookups.resolve, serve.serve, lookups.ops, snapshots.export):
+    app.command()(command)
+app.add_typer(snapshots.app, name="snapshot")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kernelpick {version('kernelpick')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Finds the fastest correct GPU kernel for each shape, remembers it, and tells inference engines."""
+
+
+def main() -> None:
+    """Exits 0 on success, 2 for bad input and 1 otherwise."""
+    try:
+        app(prog_name="kernelpick")
+    except KernelpickError as error:
+        note(f"error: {error}")
+        if "--json" in sys.argv:
+            print_json({"error": str(error)})
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,124 @@
+"""What the commands share: options, output, and the extras that they need."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kernelpick.core.errors import InputError, KernelpickError, show
+from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot import Snapshot, shipped
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
+Db = Annotated[
+    str | None,
+    typer.Option(
+        "--db",
+        help="A file's path or an SQLAlchemy URL. By default KERNELPICK_DB, else a file in your data folder.",
+        show_default=False,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]
+Modules = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--module", help="An import name or a .py file that defines more ops. May be repeated.", show_default=False
+    ),
+]
+Devices = Annotated[
+    str | None, typer.Option(help="A GPU's index, or cpu. By default the first GPU, else the CPU.", show_default=False)
+]
+
+_EXTRAS = {
+    "store": ("sqlalchemy", "alembic"),
+    "server": ("sqlalchemy", "alembic", "fastapi", "uvicorn"),
+    "tuner": ("sqlalchemy", "alembic", "optuna", "pydantic", "yaml", "scipy", "threadpoolctl", "torch"),
+}
+
+
+def require(extra: str) -> None:
+    if missing := [module for module in _EXTRAS[extra] if importlib.util.find_spec(module) is None]:
+        rocm = " (on ROCm: 'kernelpick[rocm]', beside your own torch and Triton)" if extra == "tuner" else ""
+        raise KernelpickError(
+            f"this needs {', '.join(missing)}. Install the extra: pip install 'kernelpick[{extra}]'{rocm}"
+        )
+
+
+def database(db: str | None) -> str:
+    return db or Settings.from_environment().db_or_default
+
+
+def live_snapshot(db: str | None) -> Snapshot:
+    """The database's live snapshot; the shipped one where there is no database yet."""
+    location = database(db)
+    if "://" not in location and not os.path.exists(Path(location).expanduser()):  # noqa: PTH110 - Path's can raise.
+        if db:
+            note(f"there is no database at {location} yet; answering from the shipped winners")
+        return shipped()
+    require("store")
+    from kernelpick.store import Store
+
+    with Store(location) as store:
+        return store.live_snapshot()
+
+
+def pairs(arguments: list[str] | None) -> list[tuple[str, str]]:
+    for argument in arguments or ():
+        if "=" not in argument:
+            raise InputError(f"{show(argument)} is not name=value; write it as in tokens=8")
+    return [(name.strip(), value) for name, _, value in (argument.partition("=") for argument in arguments or ())]
+
+
+def write_file(path: Path, text: str) -> None:
+    """Whole or not at all, so that a reader never sees half a file."""
+    partial = path.absolute().parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {path}: {error.strerror}. Name a file in a folder that you can write to"
+        ) from None
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def note(message: str) -> None:
+    typer.echo(message, err=True)
+
+
+def console(stderr: bool = False) -> Console:
+    """Markup is off, so that users' names print as they are. Into a pipe, lines are not wrapped."""
+    from rich.console import Console
+
+    screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = 240
+    return screen
+
+
+def table(*columns: str) -> Table:
+    """A heading that ends in `>` is of numbers, and is aligned right."""
+    from rich import box
+    from rich.table import Table
+
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        is_number = column.endswith(">")
+        grid.add_column(
+            column.rstrip(">"), justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+        )
+    return grid
