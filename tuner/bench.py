@@ -20,7 +20,7 @@ from kernelpick.tuner.plan import FamilyPlan
 from kernelpick.tuner.process import OutOfTime, SetupError
 from kernelpick.tuner.runner import Runner
 
-# A candidate whose first sample is this many times the best so far gets no more. One that spills gets less slack.
+# A candidate whose first samples are this many times the best so far gets no more. One that spills gets less slack.
 HOPELESS = 1.5
 HOPELESS_IF_SPILLING = 1.1
 

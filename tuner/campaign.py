@@ -42,7 +42,7 @@ def _as_list(value: object) -> object:
 
 
 Seconds = Annotated[float | str, BeforeValidator(parse_duration)]
-SamplerName = Literal["tpe", "random", "grid"]
+SamplerName = Literal["surrogate", "tpe", "random", "grid"]
 
 
 class _Model(pydantic.BaseModel):
@@ -93,7 +93,7 @@ class Campaign(_Model):
     name: Annotated[str, Field(min_length=1, max_length=200)] = "campaign"
     budget: Seconds = 300.0
     timeout: Seconds = 60.0
-    sampler: SamplerName = "tpe"
+    sampler: SamplerName = "surrogate"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     patience: Annotated[int, Field(ge=1)] = 24
     workloads: Annotated[list[Workload], Field(min_length=1, max_length=MAX_WORKLOADS)]

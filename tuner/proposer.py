@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from kernelpick.tuner.campaign import SamplerName
 from kernelpick.tuner.space import Row, Space
-
-Hint = Mapping[Row, float | None]
+from kernelpick.tuner.surrogate import Hint, SurrogateSampler
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -32,10 +30,10 @@ class Proposer:
         self._order = None
         if sampler in ("grid", "random"):
             self._order = iter(space.rows if sampler == "grid" else self._draw.sample(space.rows, len(space.rows)))
-        self._distributions: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(values) for name, values in space.axes.items() if values
-        }
-        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+        ours = sampler == "surrogate"
+        self._study = optuna.create_study(
+            sampler=SurrogateSampler(space, self._taken, seed, hints) if ours else optuna.samplers.TPESampler(seed=seed)
+        )
 
     @property
     def remaining(self) -> int:
@@ -46,7 +44,7 @@ class Proposer:
             return None
         if self._order and (planned := next((row for row in self._order if row not in self._taken), None)):
             self._study.enqueue_trial(self._params(planned))
-        trial = self._study.ask(self._distributions)
+        trial = self._study.ask(self.space.distributions)
         row = tuple(trial.params[name] for name in self.space.axes)
         if row in self._taken or not self.space.include(row):
             self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
@@ -69,7 +67,7 @@ class Proposer:
         elif self.space.include(row):
             self._taken.add(row)
             self._study.add_trial(
-                optuna.create_trial(params=self._params(row), distributions=self._distributions, value=value)
+                optuna.create_trial(params=self._params(row), distributions=self.space.distributions, value=value)
             )
 
     def _params(self, row: Row) -> dict[str, object]:

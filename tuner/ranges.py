@@ -26,6 +26,8 @@ PROBE_ROUNDS = 9
 PROBE_MARGIN = 0.03
 # A quick timing within this factor of the best may yet win a heat.
 _CLOSE = 1.15
+# A tuned size's finalists get more doubt, since one disturbed timing there would cost the true winner.
+_FINALIST_FACTOR = 2.0
 
 
 def probes_between(low: int, high: int) -> Iterator[int]:
@@ -74,9 +76,9 @@ class Ranges:
     def _holder(self, tokens: int, heat: judge.Heat) -> Candidate | None:
         return next((candidate for candidate in self._bench.standing(tokens) if candidate in heat), None)
 
-    def _close(self, tokens: int, among: Sequence[Candidate] | None = None) -> list[Candidate]:
+    def _close(self, tokens: int, among: Sequence[Candidate] | None = None, factor: float = _CLOSE) -> list[Candidate]:
         """The legal candidates whose quick timing is close to the best, fastest first."""
-        limit_us = _CLOSE * self._ledger.best_us(tokens)
+        limit_us = factor * self._ledger.best_us(tokens)
         times = self._ledger.latencies_us(tokens).items()
         return [
             c for c, us in times if us <= limit_us and (among is None or c in among) and self._bench.is_legal(c, tokens)
@@ -105,7 +107,7 @@ class Ranges:
     def _final(self, tokens: int, sizes: Sequence[int]) -> judge.Heat:
         while True:
             leaders = [c for size in sizes for c in self._close(size)[:1]]
-            finalists = [*self._close(tokens)[:FINALISTS], *self._close(tokens, leaders)[:2]]
+            finalists = [*self._close(tokens, factor=_FINALIST_FACTOR)[:FINALISTS], *self._close(tokens, leaders)[:2]]
             heat = self._bench.heat(tokens, [*self._bench.standing(tokens), *finalists], judge.ROUNDS)
             if tokens in self._bench.skipped or all(candidate in heat for candidate in finalists):
                 return heat

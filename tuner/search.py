@@ -13,8 +13,9 @@ from kernelpick.core.trial import Build
 from kernelpick.core.values import Candidate
 from kernelpick.tuner.bench import Bench
 from kernelpick.tuner.campaign import Campaign
-from kernelpick.tuner.proposer import Hint, Proposer
+from kernelpick.tuner.proposer import Proposer
 from kernelpick.tuner.space import FamilySpace
+from kernelpick.tuner.surrogate import Hint
 
 # A size with no more candidates than this is measured whole, whatever the patience.
 SMALL_SPACE = 64

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from kernelpick.core.rules import Rule, parse_rule
 from kernelpick.core.target import Target
@@ -32,6 +35,10 @@ class Space:
         self.rows = list(rows)
         self.index = {row: place for place, row in enumerate(self.rows)}
         self._admits = admits
+
+    @functools.cached_property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        return {name: CategoricalDistribution(values) for name, values in self.axes.items() if values}
 
     @property
     def is_whole(self) -> bool:

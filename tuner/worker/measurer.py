@@ -27,6 +27,7 @@ from kernelpick.tuner.worker.check import Case, Verdict
 from kernelpick.tuner.worker.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.worker.timing import MAX_CALLS, Call, GpuTimer, Timer, cpu_cache_bytes
 
+FIRST_SAMPLES = 2
 SEARCH_SAMPLES = 5
 # A sample lasts about this long, so that the few microseconds of a replay's own cost are lost in it.
 SEARCH_SAMPLE_US = 400
@@ -75,7 +76,7 @@ class Measurer:
         return replace(machine, lds_bytes=lds_bytes, device_id=str(reported.uuid))
 
     def trial(self, name: str, candidate: Candidate, shape: Values, hopeless_us: float) -> Trial:
-        """A check and a quick timing, cut short if the first sample is over `hopeless_us`."""
+        """A check and a quick timing, cut short if the first samples are all over `hopeless_us`."""
         op = self._ops[name]
         case, calls = self._case(op, shape), self._cold_calls(op, shape)
         try:
@@ -83,9 +84,11 @@ class Measurer:
                 trial = _passed(blank, case.check(run))
                 batch = self._batch(run, calls, SEARCH_SAMPLE_US)
                 replay = self._timer.record(run, batch)
-                samples = [self._timer.sample_us(replay, len(batch))]
-                if samples[0] <= hopeless_us:
-                    samples += (self._timer.sample_us(replay, len(batch)) for _ in range(SEARCH_SAMPLES - 1))
+                samples = [self._timer.sample_us(replay, len(batch)) for _ in range(FIRST_SAMPLES)]
+                if min(samples) <= hopeless_us:
+                    samples += (
+                        self._timer.sample_us(replay, len(batch)) for _ in range(SEARCH_SAMPLES - FIRST_SAMPLES)
+                    )
                 return replace(trial, samples_us=_rounded(samples))
         except _Failed as failed:
             return failed.trial
