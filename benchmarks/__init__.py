@@ -1,0 +1,1 @@
+"""Speed goals, as ratios measured side by side. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,58 @@
+"""The benchmarks' own clock. It shares no code with the tuner's, so the tuner is not its own judge."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+
+from kernelpick.core.values import spell
+from kernelpick.kernels import hardware
+
+Name = TypeVar("Name", bound=Hashable)
+REPLAYS = 21
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU")
+    target = hardware.target_of(0)
+    print(f"{torch.cuda.get_device_name()} ({target}), {spell(hardware.toolchain_for(target))}")
+
+
+def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
+    """Enough copies that going round them all passes five times the last-level cache."""
+    return [weight.clone() for _ in range(5 * hardware.cache_bytes_of(0) // weight.nbytes + 2)]
+
+
+def side_by_side(
+    contenders: Mapping[Name, Callable[[torch.Tensor], object]], weights: Sequence[torch.Tensor], laps: int = 1
+) -> dict[Name, float]:
+    """Microseconds a call: the median of interleaved replays of one graph that goes `laps` times round `weights`."""
+    graphs, stream = {}, torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for name, run in contenders.items():
+            run(weights[0])
+            graphs[name] = torch.cuda.CUDAGraph()
+            graphs[name].capture_begin()
+            for weight in list(weights) * laps:
+                run(weight)
+            graphs[name].capture_end()
+        events: dict[Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
+        for _ in range(REPLAYS + 1):
+            for name, graph in graphs.items():
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                start.record()
+                graph.replay()
+                end.record()
+                events[name].append((start, end))
+    torch.cuda.synchronize()
+    calls = len(weights) * laps
+    return {
+        name: statistics.median(start.elapsed_time(end) for start, end in pairs[1:]) * 1e3 / calls
+        for name, pairs in events.items()
+    }

@@ -1,0 +1,34 @@
+import os
+
+# Tests run side by side, and thread pools that spin for a busy core would drown the planted timings.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+
+from kernelpick import kernels
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def own_settings(tmp_path, monkeypatch):
+    """No test sees the user's database or source, or another test's resolver."""
+    monkeypatch.setenv("KERNELPICK_DB", str(tmp_path / "default.db"))
+    monkeypatch.delenv("KERNELPICK_SOURCE", raising=False)
+    yield
+    kernels.use_resolver(None)
+
+
+@pytest.fixture
+def db(tmp_path):
+    return str(tmp_path / "test.db")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
