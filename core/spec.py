@@ -76,6 +76,7 @@ class OpSpec:
     fields: Sequence[Field]
     variants: Mapping[str, VariantSpec]
     defaults: Sequence[Default]
+    examples: Sequence[Mapping[str, Value]] = ()
 
     def __post_init__(self) -> None:
         shape_names = [field.name for field in self.shape_fields]
@@ -179,6 +180,7 @@ class OpSpec:
             fields=[Field(**field) for field in document["fields"]],
             variants=variants,
             defaults=[Default(**default) for default in document["defaults"]],
+            examples=document.get("examples", ()),
         )
 
 

@@ -12,12 +12,12 @@ from kernelpick.core.fields import Field
 from kernelpick.core.spec import Default, Param
 from kernelpick.kernels.dispatch import use_resolver
 from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import kernel
+from kernelpick.kernels.launch import kernel, workspace
 from kernelpick.kernels.op import Op, Variant
 from kernelpick.kernels.registry import builtin_exports as _builtin_exports
 from kernelpick.kernels.tolerance import Tolerance
 
-__all__ = ["Default", "Field", "Inputs", "Op", "Param", "Tolerance", "Variant", "kernel", "use_resolver"]
+__all__ = ["Default", "Field", "Inputs", "Op", "Param", "Tolerance", "Variant", "kernel", "use_resolver", "workspace"]
 
 _functions = _builtin_exports()
 globals().update(_functions)

@@ -3,39 +3,59 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from kernelpick.core.choice import Choice
 from kernelpick.core.values import spell
 from kernelpick.kernels import hardware
+from kernelpick.kernels.launch import Recording, current_device, triton
 from kernelpick.resolver import Resolver
 
 if TYPE_CHECKING:
     from kernelpick.kernels.op import Op
 
-MAX_CACHED = 2**15
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+MAX_CACHED = 2**14
+_IS_HIP = torch.version.hip is not None
+_Tensor = torch.Tensor
+# A profiler adds to this list, and hears only of launches that go through Triton's JIT.
+_LAUNCH_HOOKS: list[Any] = getattr(triton.knobs.runtime.launch_enter_hook, "calls", []) if triton else []
+
+
+class _Decision(NamedTuple):
+    run: Callable[..., None]
+    config: Any
+    recording: Recording | None
 
 
 class _Dispatcher:
     def __init__(self, resolver: Resolver | None) -> None:
-        self.choices: dict[tuple[Any, ...], Choice] = {}
+        self.decisions: dict[tuple[Any, ...], _Decision] = {}
         self._resolver = resolver
         self._described: set[Op] = set()
         self._lock = threading.Lock()
 
-    def resolve(self, op: Op, device_index: int, shape: dict[str, Any]) -> Choice:
+    def resolve(self, op: Op, device: int, shape: dict[str, Any]) -> Choice:
         with self._lock:
             if self._resolver is None:
                 self._resolver = Resolver()
             if op not in self._described:
                 self._resolver._describe(op.spec)
                 self._described.add(op)
-        target = hardware.target_of(device_index)
+        target = hardware.target_of(device)
         toolchain = spell(hardware.toolchain_for(target), ",")
         return self._resolver.resolve(op.name, target=target.name, toolchain=toolchain, **shape)
+
+    def first_call(self, op: Op, device: int, arguments: tuple[Any, ...], shape: dict[str, Any]) -> _Decision:
+        choice = self.resolve(op, device, shape)
+        run, config = op.runs[choice.variant], choice.config
+        if device >= 0 and choice.variant in op.replayable:
+            tensors = [argument for argument in arguments if isinstance(argument, _Tensor)]
+            return _Decision(run, config, Recording.of(lambda: run(config, *arguments), tensors))
+        run(config, *arguments)
+        return _Decision(run, config, None)
 
 
 _dispatcher = _Dispatcher(None)
@@ -47,12 +67,34 @@ def use_resolver(resolver: Resolver | None) -> None:
     _dispatcher = _Dispatcher(resolver)
 
 
-def choose(op: Op, device_index: int, shape: dict[str, Any]) -> Choice:
-    dispatcher = _dispatcher
-    key = (op, device_index, *shape, *shape.values())
-    choice = dispatcher.choices.get(key)
-    if choice is None:
-        if len(dispatcher.choices) >= MAX_CACHED:
-            dispatcher.choices.clear()
-        choice = dispatcher.choices[key] = dispatcher.resolve(op, device_index, shape)
-    return choice
+def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
+    """Resolves `shape` for the first argument's device, and runs the choice on `arguments`.
+
+    The shape must settle each tensor's sizes and dtype, and the other arguments must be hashable.
+    """
+    device = arguments[0].get_device()
+    if device >= 0 and device != current_device():
+        with torch.cuda.device(device):
+            return dispatch(op, *arguments, **shape)
+    # Everything else that Triton specialises a kernel on goes into the key.
+    traits, pointers = [op, device, *shape, *shape.values()], []
+    for argument in arguments:
+        if isinstance(argument, _Tensor):
+            pointer = argument.data_ptr()
+            pointers.append(pointer)
+            traits += argument.stride(), pointer & 15
+            if _IS_HIP:  # Buffer instructions are used on storage under 2 GiB.
+                traits.append(argument.untyped_storage().size() >> 31)
+        else:
+            traits.append(argument)
+    key, dispatcher = tuple(traits), _dispatcher
+    decision = dispatcher.decisions.get(key)
+    if decision is None:
+        if len(dispatcher.decisions) >= MAX_CACHED:
+            dispatcher.decisions.clear()
+        dispatcher.decisions[key] = dispatcher.first_call(op, device, arguments, shape)
+    elif decision.recording is None or _LAUNCH_HOOKS:
+        decision.run(decision.config, *arguments)
+    else:
+        decision.recording.replay(device, pointers)
+    return None

@@ -1,8 +1,13 @@
-"""Launching Triton kernels with little host time, and importing them where there is no Triton."""
+"""Launching Triton kernels with little host time, and importing them where there is no Triton.
+
+Triton's JIT takes longer to launch a decode kernel than the GPU takes to run it. So a variant's launches are
+recorded the first time that it meets a shape, and from then on replayed with new pointers.
+"""
 
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,75 +21,107 @@ try:
 except ImportError:
     triton = tl = None
 
-__all__ = ["Kernel", "cdiv", "kernel", "tl", "triton"]
+__all__ = ["Kernel", "Recording", "cdiv", "empty", "kernel", "tl", "triton", "workspace"]
 
-_Tensor = torch.Tensor
-_IS_HIP = torch.version.hip is not None
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-# Triton specialises an integer on being 1, on dividing by 16 and on fitting 32 bits. These bits decide the last two.
-_SPECIALISING_BITS = ~0x7FFFFFF0
+# What code from torch.compile allocates with. It skips the dispatcher, and takes a third of `torch.empty`'s time.
+_empty_on_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_STREAM = 3  # Its place among a compiled kernel's arguments, after the grid.
+_thread = threading.local()
 
 
 def cdiv(a: int, b: int) -> int:
-    """`a / b` rounded up. `triton.cdiv` costs microseconds on the host."""
+    """`a / b` rounded up."""
     return -(a // -b)
 
 
-class Kernel:
-    """A Triton kernel, called as `kernel(grid, *arguments, **constants_and_options)`.
+def empty(like: torch.Tensor, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    """A new contiguous matrix on `like`'s device."""
+    if like.is_cuda and _empty_on_gpu and like.get_device() == current_device():
+        return _empty_on_gpu((rows, columns), (columns, 1), dtype)  # type: ignore[no-any-return]
+    return torch.empty(rows, columns, dtype=dtype, device=like.device)
 
-    The first call with each specialisation goes through Triton's JIT. Later ones go straight to the compiled
-    kernel, keyed on everything that Triton specialises on. The first argument must be a tensor.
-    """
+
+def workspace(like: torch.Tensor, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Uninitialised scratch memory for one call of a variant. A replay allocates it anew."""
+    tensor = like.new_empty(size, dtype=dtype)
+    if recording := getattr(_thread, "recording", None):
+        recording.add_workspace(tensor)
+    return tensor
+
+
+class Kernel:
+    """A Triton kernel, called as `kernel(grid, *arguments, **constants_and_options)`."""
 
     def __init__(self, fn: Callable[..., None], do_not_specialize: Sequence[str]) -> None:
         self.fn = fn
-        self.jit = triton.jit(fn, do_not_specialize=list(do_not_specialize)) if triton else None
+        self._jit = triton.jit(fn, do_not_specialize=list(do_not_specialize)) if triton else None
         self._parameters = list(inspect.signature(fn).parameters.values())
-        self._compiled: dict[tuple[Any, ...], tuple[Any, Any, tuple[Any, ...]]] = {}
 
     def __call__(self, grid: tuple[int, int, int], *args: Any, **constants: Any) -> None:
-        device = args[0].get_device()
-        traits = [device, *constants, *constants.values()]
-        values = []
-        for arg in args:
-            if arg.__class__ is int:
-                traits.append(None if arg == 1 else arg & _SPECIALISING_BITS)
-            elif isinstance(arg, _Tensor):
-                if _IS_HIP:  # Buffer instructions are used on storage under 2 GiB.
-                    traits.append(arg.untyped_storage().size() >> 31)
-                traits.append(arg.dtype)
-                arg = arg.data_ptr()
-                traits.append(arg & 15)
-            else:
-                traits.append(arg.__class__)
-            values.append(arg)
-        key = tuple(traits)
-        entry = self._compiled.get(key)
-        if entry is None or _profiled():
-            self._launch_through_jit(key if device >= 0 else None, grid, args, constants)
-            return
-        run, compiled, trailing = entry
-        stream = _current_stream(device)
-        run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *trailing)
-
-    def _launch_through_jit(
-        self, key: tuple[Any, ...] | None, grid: tuple[int, int, int], args: tuple[Any, ...], constants: dict[str, Any]
-    ) -> None:
-        if self.jit is None:
+        if self._jit is None:
             raise KernelpickError("this kernel needs Triton, which is not installed; run `kernelpick doctor`")
-        compiled = self.jit[grid](*args, **constants)
-        if key is not None and compiled is not None:
-            trailing = tuple(constants.get(p.name, p.default) for p in self._parameters[len(args) :])
-            self._compiled[key] = compiled.run, compiled, trailing
-
-
-def _profiled() -> bool:
-    """Whether a profiler has hooked Triton's launches, which only the JIT's path reports."""
-    hook = triton.knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+        compiled = self._jit[grid](*args, **constants)
+        if recording := getattr(_thread, "recording", None):
+            rest = [constants.get(parameter.name, parameter.default) for parameter in self._parameters[len(args) :]]
+            recording.add_launch(compiled, grid, [*args, *rest])
 
 
 def kernel(*, do_not_specialize: Sequence[str] = ()) -> Callable[[Callable[..., None]], Kernel]:
     """Takes the place of `@triton.jit`. With the token count in `do_not_specialize`, one binary serves any size."""
     return lambda fn: Kernel(fn, do_not_specialize)
+
+
+class Recording:
+    """The launches of one call. A replay is right for tensors of the same sizes, strides, dtypes and alignment."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._workspaces: list[tuple[int]] = []
+        self._launches: list[tuple[Any, list[Any], list[tuple[int, int]], Any]] = []
+        # A tensor that is passed twice could not be told from itself.
+        self._usable = _empty_on_gpu is not None and len({id(tensor) for tensor in tensors}) == len(tensors)
+
+    @classmethod
+    def of(cls, call: Callable[[], None], tensors: Sequence[torch.Tensor]) -> Recording | None:
+        """Makes the call. Gives None if a kernel got a tensor that is neither among `tensors` nor a workspace."""
+        recording = _thread.recording = cls(tensors)
+        try:
+            call()
+        finally:
+            _thread.recording = None
+            recording._tensors.clear()
+        return recording if recording._usable else None
+
+    def add_workspace(self, tensor: torch.Tensor) -> None:
+        self._tensors.append(tensor)
+        self._workspaces.append((tensor.nbytes,))
+
+    def add_launch(self, compiled: Any, grid: tuple[int, int, int], values: list[Any]) -> None:
+        if compiled is None:  # Under Triton's interpreter.
+            self._usable = False
+            return
+        # The three Nones are the launch's metadata and hooks, which only a profiler wants.
+        arguments = [*grid, None, compiled.function, compiled.packed_metadata, None, None, None, *values]
+        numbers = {id(tensor): number for number, tensor in enumerate(self._tensors)}
+        slots = []
+        for place, value in enumerate(arguments):
+            if isinstance(value, torch.Tensor):
+                self._usable &= id(value) in numbers
+                slots.append((place, numbers.get(id(value), 0)))
+                arguments[place] = None
+        self._launches.append((compiled.run, arguments, slots, compiled))
+
+    def replay(self, device: int, pointers: list[int]) -> None:
+        held = []
+        for size in self._workspaces:
+            held.append(_empty_on_gpu(size, (1,), torch.uint8))
+            pointers.append(held[-1].data_ptr())
+        stream = _current_stream(device)
+        for run, template, slots, _ in self._launches:
+            arguments = template.copy()
+            arguments[_STREAM] = stream
+            for place, number in slots:
+                arguments[place] = pointers[number]
+            run(*arguments)

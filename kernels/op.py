@@ -13,7 +13,7 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.fields import Field
 from kernelpick.core.spec import Default, OpSpec, Param, VariantSpec
 from kernelpick.core.values import Value
-from kernelpick.kernels import dispatch
+from kernelpick.kernels.dispatch import dispatch
 from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.source import source_of
 from kernelpick.kernels.tolerance import Tolerance
@@ -31,6 +31,8 @@ class Variant:
         space: Each parameter's values, or a `Param` for one that only some targets have.
         supports: The rule for which shapes, configs and targets are legal.
         search: A rule that narrows which legal configs are worth measuring.
+        replayable: Promises that `run` does nothing but launch `@kernel`s on its arguments and on `workspace`
+            tensors. Dispatch then replays those launches, at half the host time.
     """
 
     name: str
@@ -38,6 +40,7 @@ class Variant:
     space: Mapping[str, Sequence[Value] | Param] = field(default_factory=dict)
     supports: str = "True"
     search: str = "True"
+    replayable: bool = False
 
     def describe(self) -> VariantSpec:
         source, compiles = source_of(self.run)
@@ -57,6 +60,8 @@ class Op:
             a variant writes. All the others must come back unchanged.
         tolerance: How close an output must be, for a shape.
         cold: The arguments that an engine reads from memory rather than from cache: the weights.
+        examples: Shapes for `selftest` and for compiling the defaults. Between them they should reach every
+            default, and include sizes that no tile divides.
     """
 
     name: str
@@ -68,6 +73,7 @@ class Op:
     reference: Callable[..., Mapping[str, torch.Tensor]]
     tolerance: Callable[[Shape], Tolerance]
     cold: Sequence[str] = ()
+    examples: Sequence[Shape] = ()
 
     def __post_init__(self) -> None:
         if len(self.runs) != len(self.variants):
@@ -78,15 +84,12 @@ class Op:
         return {variant.name: variant.run for variant in self.variants}
 
     @functools.cached_property
+    def replayable(self) -> set[str]:
+        return {variant.name for variant in self.variants if variant.replayable}
+
+    @functools.cached_property
     def spec(self) -> OpSpec:
         variants = {variant.name: variant.describe() for variant in self.variants}
-        return OpSpec(self.name, self.summary, self.fields, variants, self.defaults)
+        return OpSpec(self.name, self.summary, self.fields, variants, self.defaults, self.examples)
 
-    def dispatch(self, *arguments: Any, **shape: Any) -> None:
-        """Resolves `shape` for the first argument's device, and runs the choice on `arguments`."""
-        index = arguments[0].get_device()
-        if index >= 0 and index != dispatch.current_device():
-            with torch.cuda.device(index):
-                return self.dispatch(*arguments, **shape)
-        choice = dispatch.choose(self, index, shape)
-        return self.runs[choice.variant](choice.config, *arguments)
+    dispatch = dispatch

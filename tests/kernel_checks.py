@@ -31,7 +31,7 @@ def sample_candidates(op, shape, target, each):
 
 
 def assert_matches_reference(op, candidate, shape, device):
-    """Twice: the second launch takes the path that skips Triton's JIT."""
+    """Twice, on different inputs: a kernel that leaves state behind is right only the first time."""
     for seed in (0, 1):
         try:
             verdict = Case(op, shape, device, seed).check(lambda *a: op.runs[candidate.variant](candidate.config, *a))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelpick.core.spec import Param
-from kernelpick.kernels.launch import cdiv
+from kernelpick.kernels.launch import cdiv, workspace
 from kernelpick.kernels.matmul.device import matmul_tiles, sum_splits
 
 # Offsets inside a tile are 32-bit, and a tile has at most 256 rows.
@@ -20,12 +20,16 @@ _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 AMD_SPACE = {
     "waves_per_eu": Param([0, 2, 4], when="backend == 'hip'"),
     "matrix_instr_nonkdim": Param([16, 32], when="backend == 'hip' and wave_size == 64"),
+    # Triton 3.6 miscompiles kpack=2 with a K tile of 16. No space that uses this goes below 32.
     "kpack": Param([1, 2], when="arch in ('gfx90a', 'gfx942')"),
 }
+# Hopper can start the kernel that sums the splits before the tiles are done.
+OVERLAP_SPACE = {"overlap_sum": Param([True], when="arch == 'sm_90'")}
 # A matrix instruction must fit in the tile, and a workgroup holds at most 1024 lanes.
 SUPPORTS = (
     "backend != 'cpu' and num_warps * wave_size <= 1024"
     " and (wave_size != 64 or matrix_instr_nonkdim <= min(block_m, block_n))"
+    " and (backend != 'hip' or min(block_m, block_n) >= 16)"
 )
 # Every wave gets work, the accumulator fits in registers, and the pipeline's buffers have a chance to fit in LDS.
 SEARCH = (
@@ -34,6 +38,15 @@ SEARCH = (
     " and (backend != 'hip' or num_stages <= 3)"
     " and 2 * (block_m + block_n) * block_k * max(num_stages - 1, 1) <= lds_bytes"
 )
+
+
+def split_rule(n: str, k: str) -> str:
+    """For an op whose sizes are named `n` and `k`: split only to fill the GPU, with work for every split and stage."""
+    steps = f"cdiv({k}, block_k * split_k)"
+    return (
+        f"(split_k == 1 or {steps} * block_k * (split_k - 1) < {k}) and num_stages <= {steps} + 1"
+        f" and (split_k == 1 or split_k * cdiv(tokens, block_m) * cdiv({n}, block_n) <= 8 * max(units, 64))"
+    )
 
 
 def unit_stride(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,7 +69,7 @@ def matmul(
     n = weight.shape[0]
     block_m, block_n, splits = config["block_m"], config["block_n"], config["split_k"]
     options = {name: config[name] for name in _AMD_OPTIONS if name in config}
-    sums = out if splits == 1 else out.new_empty((splits, m, n), dtype=torch.float32)
+    sums = out if splits == 1 else workspace(out, (splits, m, n), torch.float32)
     overlap = splits > 1 and config.get("overlap_sum", False)
     matmul_tiles(
         (cdiv(m, block_m) * cdiv(n, block_n), splits, 1),

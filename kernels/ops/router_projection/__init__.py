@@ -11,6 +11,7 @@ from kernelpick.core.errors import InputError, show
 from kernelpick.core.fields import Field
 from kernelpick.kernels.arguments import expect_tensor
 from kernelpick.kernels.inputs import Inputs
+from kernelpick.kernels.launch import empty
 from kernelpick.kernels.matmul import unit_stride
 from kernelpick.kernels.op import Op, Shape
 from kernelpick.kernels.ops.router_projection.variants import DEFAULTS, VARIANTS
@@ -40,7 +41,7 @@ def router_projection(x: Tensor, weight: Tensor, round_to_bf16: bool = True, out
     if round_to_bf16.__class__ is not bool:
         raise InputError(f"round_to_bf16 must be True or False, got {show(round_to_bf16)}")
     if out is None:
-        out = torch.empty(tokens, experts, dtype=torch.float32, device=device)
+        out = empty(x, tokens, experts, torch.float32)
     else:
         expect_tensor("out", out, (tokens, experts), (torch.float32,), device, contiguous=True)
     if tokens:
@@ -89,4 +90,9 @@ OP = Op(
     reference=_reference,
     tolerance=_tolerance,
     cold=["weight"],
+    examples=[
+        *({"tokens": tokens, "hidden": 7168, "experts": 896} for tokens in (1, 16, 100, 600)),
+        {"tokens": 2, "hidden": 2880, "experts": 130, "round_to_bf16": False},
+        {"tokens": 7, "hidden": 1000, "experts": 37, "round_to_bf16": False},
+    ],
 )

@@ -12,7 +12,7 @@ from kernelpick.core.spec import Default, Param
 from kernelpick.kernels import matmul
 from kernelpick.kernels.launch import cdiv
 from kernelpick.kernels.op import Variant
-from kernelpick.kernels.ops.router_projection.device import project_rows
+from kernelpick.kernels.ops.router_projection.device import project_rows, project_slices
 
 Config = Mapping[str, Any]
 
@@ -26,6 +26,17 @@ def _wave_rows(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_
         x, weight, out, x.stride(0), weight.stride(0), round_to_bf16,
         E=experts, D=hidden, ROWS=rows, BLOCK_K=block_k, IN_FLIGHT=min(config["unroll"], cdiv(hidden, block_k)),
         num_warps=config["num_warps"], **options,
+    )  # fmt: skip
+
+
+def _wave_slices(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_bf16: bool) -> None:
+    tokens, (experts, hidden) = x.shape[0], weight.shape
+    block_m, block_n, waves = config["block_m"], config["block_n"], config["num_warps"]
+    project_slices(
+        (cdiv(experts, block_n), cdiv(tokens, block_m), 1),
+        x, weight, out, tokens, x.stride(0), weight.stride(0), round_to_bf16,
+        E=experts, D=hidden, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=config["block_k"], SLICES=waves,
+        num_warps=waves, num_stages=config["num_stages"],
     )  # fmt: skip
 
 
@@ -53,6 +64,10 @@ def _torch(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_bf16
         logits.copy_(product.bfloat16() if round_to_bf16 else product)
 
 
+_OFFSETS_FIT = f"max(hidden, experts) < {matmul.MAX_ROW}"
+# Tokens are the grid's second axis, which CUDA caps.
+_SUPPORTS_FEW_TOKENS = f"backend != 'cpu' and tokens <= 65535 and {_OFFSETS_FIT}"
+
 VARIANTS = [
     Variant(
         "wave_rows",
@@ -64,36 +79,54 @@ VARIANTS = [
             "num_warps": [1, 2, 4, 8],
             "waves_per_eu": Param([0, 4, 8], when="backend == 'hip'"),
         },
-        # Tokens are the grid's second axis, which CUDA caps.
-        supports=f"backend != 'cpu' and tokens <= 65535 and hidden < {matmul.MAX_ROW}",
+        supports=_SUPPORTS_FEW_TOKENS,
         # Each token reads the weights again. Every lane gets a 16-byte load, and its loads fit in registers.
         search=(
-            "tokens <= 64 and block_k >= 8 * wave_size * num_warps and (block_k < 2 * hidden or block_k <= 512)"
-            " and block_k * (unroll // 2) < hidden"
+            "(tokens <= 4 or tokens * experts <= 8192)"
+            " and block_k >= 8 * wave_size * num_warps and (block_k < 2 * hidden or block_k <= 512)"
+            " and (unroll == 1 or block_k * cdiv(unroll, 2) < hidden)"
             " and block_k * unroll * experts_per_wave <= 256 * wave_size * num_warps"
         ),
+        replayable=True,
+    ),
+    Variant(
+        "wave_slices",
+        _wave_slices,
+        space={
+            "block_m": [16, 8],
+            "block_n": [16, 8],
+            "block_k": [128, 64, 256],
+            "num_warps": [4, 8],
+            "num_stages": [2, 3, 4, 5, 8],
+        },
+        supports=f"{_SUPPORTS_FEW_TOKENS} and (backend != 'hip' or min(block_m, block_n) >= 16)",
+        search=(
+            "tokens * experts <= 65536 and (backend != 'hip' or num_stages <= 3)"
+            " and 2 * (block_m + block_n) * block_k * num_warps * (num_stages - 1) <= lds_bytes"
+            " and num_stages <= cdiv(hidden, block_k * num_warps) + 1"
+        ),
+        replayable=True,
     ),
     Variant(
         "matrix_unit",
         _matrix_unit,
         space={
-            "block_m": [16, 8, 32, 64, 128],
-            "block_n": [16, 8, 32, 64, 128],
-            "block_k": [64, 128, 256, 512, 1024],
+            "block_m": [16, 32, 64, 128],
+            "block_n": [16, 32, 64, 128, 256],
+            "block_k": [64, 128, 256],
             "split_k": [1, 2, 3, 4, 7, 8, 9, 14, 16, 28],
             "num_warps": [4, 1, 2, 8],
             "num_stages": [2, 3, 4, 5, 8],
-            "overlap_sum": Param([True, False], when="arch == 'sm_90'"),
+            **matmul.OVERLAP_SPACE,
             **matmul.AMD_SPACE,
         },
-        supports=f"{matmul.SUPPORTS} and max(hidden, experts) < {matmul.MAX_ROW}",
+        supports=f"{matmul.SUPPORTS} and {_OFFSETS_FIT}",
         search=(
-            f"{matmul.SEARCH} and (block_m < 2 * tokens or block_m <= 16) and 16 * block_m >= min(tokens, 1024)"
-            " and (split_k == 1 or cdiv(hidden, block_k * split_k) * block_k * (split_k - 1) < hidden)"
-            " and (split_k == 1 or split_k * cdiv(tokens, block_m) * cdiv(experts, block_n) <= 8 * units)"
-            " and num_stages <= cdiv(hidden, block_k * split_k) + 1"
-            " and (arch != 'sm_90' or overlap_sum)"
+            f"{matmul.SEARCH} and {matmul.split_rule('experts', 'hidden')}"
+            " and (block_m < 2 * tokens or block_m == 16) and 16 * block_m >= min(tokens, 1024)"
+            " and (block_n < 2 * experts or block_n == 16)"
         ),
+        replayable=True,
     ),
     Variant(
         "torch",
@@ -108,15 +141,14 @@ VARIANTS = [
     ),
 ]
 
-_TILES = {"block_k": 128, "num_warps": 4, "num_stages": 2}
+_AMD = "backend == 'hip'"
 DEFAULTS = [
-    Default("wave_rows", {"block_k": 512, "unroll": 2}, when="backend == 'hip' and tokens <= 2"),
-    Default("matrix_unit", {**_TILES, "block_n": 64, "split_k": 8}, when="backend == 'hip' and tokens <= 32"),
-    Default(
-        "matrix_unit", {**_TILES, "block_m": 64, "block_n": 64, "split_k": 4}, when="backend == 'hip' and tokens <= 512"
-    ),
-    Default("matrix_unit", {**_TILES, "block_m": 128, "block_n": 128, "block_k": 64}, when="backend == 'hip'"),
-    Default("wave_rows", {"block_k": 1024, "unroll": 7, "num_warps": 4}, when="backend == 'cuda' and tokens <= 2"),
+    Default("wave_rows", {"block_k": 512, "unroll": 2}, f"{_AMD} and tokens <= 2"),
+    Default("matrix_unit", {"block_n": 64, "block_k": 128, "split_k": 14}, f"{_AMD} and tokens <= 32"),
+    Default("matrix_unit", {"block_m": 64, "block_n": 64, "split_k": 7}, f"{_AMD} and tokens <= 512"),
+    Default("matrix_unit", {"block_m": 128, "block_n": 128}, _AMD),
+    Default("wave_rows", {"block_k": 2048, "num_warps": 8}, "backend == 'cuda' and tokens == 1"),
+    Default("matrix_unit", {"block_n": 64, "num_stages": 8, "split_k": 7}, "arch == 'sm_90' and tokens <= 32"),
     Default("torch", {}),
-    Default("torch", {"upcast": True}, when="backend == 'cpu' and not round_to_bf16"),
+    Default("torch", {"upcast": True}, "backend == 'cpu' and not round_to_bf16"),
 ]
