@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -42,9 +43,8 @@ class Field:
 
     def check(self, value: Any) -> Value:
         if self.kind == "size":
-            if not isinstance(value, bool) and hasattr(value, "__index__"):
-                size = operator.index(value)
-                if self.minimum <= size <= MAX_SIZE:
+            with contextlib.suppress(TypeError):  # Arrays and tensors have `__index__`, whatever they hold.
+                if not isinstance(value, bool) and self.minimum <= (size := operator.index(value)) <= MAX_SIZE:
                     return size
         elif isinstance(value, bool) if self.kind == "flag" else isinstance(value, str) and value in self.choices:
             return value  # type: ignore[no-any-return]

@@ -105,7 +105,8 @@ def _offers(
 
     def rank(offer: _Offer) -> tuple[Any, ...]:
         owner = offer.promotion.subject.target
-        units_gap = abs(math.log((owner.units or 1) / (target.facts["units"] or owner.units or 1)))
+        theirs, ours = owner.facts["units"], target.facts["units"]
+        units_gap = abs(math.log(theirs / ours)) if theirs and ours else 0
         # Between two ranges the one above wins a tie: a larger tile wastes less than a smaller one repeats.
         place = (offer.distance, bool(offer.stale), offer.winner.high < tokens)
         return (not offer.own, units_gap, *place, _PRODUCT_ORDER.get(owner.product or "", -1), owner.name)
@@ -178,8 +179,8 @@ def _default(
 def _gap(asked: Target, owner: Target) -> str:
     if owner.arch != asked.arch:
         return f"architecture {owner.arch}, not {asked.arch}"
-    if owner.units != asked.facts["units"]:
-        return f"{owner.units} compute units, not {asked.facts['units']}"
+    if owner.facts["units"] != asked.facts["units"]:
+        return f"{owner.facts['units'] or 'unknown'} compute units, not {asked.facts['units']}"
     return f"product {owner.product or 'unknown'}, not {asked.product or 'unknown'}"
 
 

@@ -41,12 +41,17 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "cdi
 _ALLOWED = "whole numbers, strings, names, + - * // %, comparisons, in, and, or, not, min(a, b), max(a, b), cdiv(a, b)"
 
 
+class _Refused(Exception):
+    def __init__(self, node: ast.expr, problem: str) -> None:
+        self.node, self.problem = node, problem
+
+
 class Rule:
     """A parsed rule. One that cannot be worked out (a division by zero, a missing name) does not hold."""
 
-    def __init__(self, text: str) -> None:
-        if not isinstance(text, str) or len(text) > MAX_LENGTH:
-            raise InputError(f"a rule must be text of at most {MAX_LENGTH} characters, got {show(text)}")
+    def __init__(self, text: str, max_length: int = MAX_LENGTH) -> None:
+        if not isinstance(text, str) or len(text) > max_length:
+            raise InputError(f"a rule must be text of at most {max_length} characters, got {show(text)}")
         try:
             body = ast.parse(text.strip(), mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -54,11 +59,15 @@ class Rule:
         self.text = text
         is_conjunction = isinstance(body, ast.BoolOp) and isinstance(body.op, ast.And)
         nodes = body.values if isinstance(body, ast.BoolOp) and is_conjunction else [body]
-        self._clauses = [(node, _build(node, 0)) for node in nodes]
+        try:
+            self._clauses = [(node, _build(node, 0)) for node in nodes]
+        except _Refused as refused:
+            part = show(ast.get_source_segment(text.strip(), refused.node))
+            raise InputError(f"rule {show(text)}: {part} {refused.problem}") from None
         self.names = _names(body)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return parse_rule, (self.text,)
+        return _derived, (self.text,)
 
     def __repr__(self) -> str:
         return f"Rule({self.text!r})"
@@ -69,7 +78,7 @@ class Rule:
     def may_hold(self, scope: Scope) -> bool:
         """False if a clause fails on the names that `scope` has, whatever the other names turn out to be."""
         return all(
-            parse_rule(ast.unparse(node)).holds(scope) for node, _ in self._clauses if _names(node) <= scope.keys()
+            _derived(ast.unparse(node)).holds(scope) for node, _ in self._clauses if _names(node) <= scope.keys()
         )
 
     def partition(self, name: str) -> tuple[Rule, Rule]:
@@ -77,7 +86,7 @@ class Rule:
 
         def part(mentions: bool) -> Rule:
             clauses = [f"({ast.unparse(node)})" for node, _ in self._clauses if (name in _names(node)) == mentions]
-            return parse_rule(" and ".join(clauses) or "True")
+            return _derived(" and ".join(clauses) or "True")
 
         return part(False), part(True)
 
@@ -104,6 +113,12 @@ def parse_rule(text: str) -> Rule:
     return Rule(text)
 
 
+@functools.lru_cache(maxsize=1024)
+def _derived(text: str) -> Rule:
+    """A rule made of another's clauses. Spelt out afresh, they may be longer than the limit that they passed."""
+    return Rule(text, len(text))
+
+
 def _names(node: ast.expr) -> frozenset[str]:
     called = {id(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
     return frozenset(n.id for n in ast.walk(node) if isinstance(n, ast.Name) and id(n) not in called)
@@ -128,7 +143,7 @@ def _compare(function: Callable[[Any, Any], bool], left: _Term, right: _Term) ->
 
 def _build(node: ast.expr, depth: int) -> _Term:
     if depth > MAX_DEPTH:
-        raise InputError(f"a rule may nest at most {MAX_DEPTH} deep")
+        raise _Refused(node, f"is nested over {MAX_DEPTH} deep; split it into clauses joined by `and`")
 
     def build(child: ast.expr) -> _Term:
         return _build(child, depth + 1)
@@ -156,4 +171,4 @@ def _build(node: ast.expr, depth: int) -> _Term:
             terms = [build(term) for term in (left, *rest)]
             links = (_compare(_COMPARISONS[type(op)], terms[i], terms[i + 1]) for i, op in enumerate(ops))
             return functools.reduce(_both, links)
-    raise InputError(f"a rule holds a {type(node).__name__} expression that is not allowed. It may use: {_ALLOWED}")
+    raise _Refused(node, f"is not allowed. A rule may use: {_ALLOWED}")

@@ -52,6 +52,20 @@ class Snapshot:
     def promotions_of(self, op: str, family: Values) -> Sequence[Promotion]:
         return self._by_family.get((op, family), ())
 
+    def orphans(self, spec: OpSpec) -> list[str]:
+        """The op's winning candidates that no longer fit its variants, each with the cause. Lookups skip them."""
+        winning = {
+            (promotion.subject.target, winner.candidate)
+            for promotion in self.promotions
+            if promotion.subject.op == spec.name
+            for winner in promotion.winners
+        }
+        return sorted(
+            f"{candidate} on {target} {cause}"
+            for target, candidate in winning
+            if (cause := spec.misfit(candidate, target))
+        )
+
     @functools.cached_property
     def digest(self) -> str:
         return _digest(self._document())
@@ -67,8 +81,10 @@ class Snapshot:
 
     def _document(self) -> dict[str, Any]:
         promotions, compiled = defaultdict(list), defaultdict(list)
-        for promotion in self.promotions:
-            promotions[promotion.subject.target.arch].append(promotion)
+        # By the family that lookups see, and in stable sorts, so that the order of preference is kept.
+        for key in sorted(self._by_family, key=lambda key: (key[0], canonical_json(key[1]))):
+            for promotion in sorted(self._by_family[key], key=lambda p: p.subject.target.name):
+                promotions[promotion.subject.target.arch].append(promotion)
         for default in self.compiled:
             compiled[default.arch].append(default)
         parts = {arch: _write_part(promotions[arch], compiled[arch]) for arch in {*promotions, *compiled}}
@@ -101,7 +117,9 @@ class Snapshot:
     @classmethod
     def _from_document(cls, document: dict[str, Any]) -> Snapshot:
         if document["format"] != FORMAT:
-            raise InputError(f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade it")
+            raise InputError(
+                f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade kernelpick"
+            )
         if document["digest"] != _digest(document):
             raise InputError("its content does not match its digest, so it was edited or damaged. Export it again")
         promotions: list[Promotion] = []
@@ -137,10 +155,6 @@ def _write_part(promotions: list[Promotion], compiled: list[CompiledDefault]) ->
     def number(candidate: Candidate, source: str) -> int:
         return numbers.setdefault((candidate, source), len(numbers))
 
-    # The sort is stable, which keeps the order of preference among equals.
-    promotions = sorted(
-        promotions, key=lambda p: (p.subject.op, canonical_json(p.subject.family), p.subject.target.name)
-    )
     rows = [
         {
             "op": p.subject.op,

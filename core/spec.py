@@ -16,6 +16,7 @@ from kernelpick.core.values import Candidate, Value, Values, spell
 
 _NAME = re.compile(r"[A-Za-z_][\w.]{0,99}", re.ASCII)
 _RESERVED = FACT_NAMES | {"op", "target", "toolchain", "variant"}
+_GONE = "names a variant that has gone"
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,18 @@ class VariantSpec:
         """`config` carried over to `target`."""
         return Candidate(self.name, Values({name: config.get(name, v[0]) for name, v in self.space(target).items()}))
 
-    def objection(self, config: Values, shape: Mapping[str, Value], target: Target) -> str | None:
-        """Why this config is illegal for the shape on the target; None if it is legal."""
+    def misfit(self, config: Values, target: Target) -> str | None:
+        """Why this config is outside the variant's space on the target; None if it is inside."""
         space = self.space(target)
         if space.keys() != config.keys():
             return f"has the parameters {sorted(config)}, but the variant now takes {sorted(space)}"
         if outside := {name: value for name, value in config.items() if value not in space[name]}:
             return f"has {spell(outside)}, which the variant does not offer"
-        return parse_rule(self.supports).objection({**target.facts, **shape, **config})
+        return None
+
+    def objection(self, config: Values, shape: Mapping[str, Value], target: Target) -> str | None:
+        """Why this config is illegal for the shape on the target; None if it is legal."""
+        return self.misfit(config, target) or parse_rule(self.supports).objection({**target.facts, **shape, **config})
 
 
 @dataclass(frozen=True)
@@ -142,9 +147,13 @@ class OpSpec:
             given[name] = fields[name].from_text(text) if name in fields else text
         return given
 
+    def misfit(self, candidate: Candidate, target: Target) -> str | None:
+        variant = self.variants.get(candidate.variant)
+        return variant.misfit(candidate.config, target) if variant else _GONE
+
     def objection(self, candidate: Candidate, shape: Mapping[str, Value], target: Target) -> str | None:
         variant = self.variants.get(candidate.variant)
-        return variant.objection(candidate.config, shape, target) if variant else "names a variant that has gone"
+        return variant.objection(candidate.config, shape, target) if variant else _GONE
 
     def legal_defaults(self, shape: Mapping[str, Value], target: Target) -> Iterator[Candidate]:
         """The defaults that apply, best first. The last is the baseline."""

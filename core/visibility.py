@@ -6,6 +6,8 @@ if that is set and with `CUDA_VISIBLE_DEVICES` otherwise.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -30,14 +32,23 @@ def entries(value: str) -> list[str]:
     return listed
 
 
+def _within(listed: list[str], count: float) -> list[str]:
+    """An index beyond the `count` GPUs that an earlier filter left also ends a list."""
+    return list(itertools.takewhile(lambda entry: not entry.isdecimal() or int(entry) < count, listed))
+
+
 def pinned(environment: Mapping[str, str], index: int, is_hip: bool) -> dict[str, str]:
     """An environment in which the only GPU is the one that `environment` shows at `index`."""
-    entry = str(index)
+    if index < 0:
+        raise InputError(f"there is no GPU {index}: they are numbered from 0")
+    entry, filters, left = str(index), [], math.inf
     for name in ([ROCR] if is_hip else []) + [selector(environment, is_hip)]:
         if name in environment:
-            listed = entries(environment[name])
-            if index >= len(listed):
-                raise InputError(f"there is no GPU {index}: {name}={environment[name]!r} leaves {len(listed)} visible")
+            filters.append(f"{name}={environment[name]!r}")
+            listed = _within(entries(environment[name]), left)
+            left = len(listed)
+            if index >= left:
+                raise InputError(f"there is no GPU {index}: {' with '.join(filters)} leaves {left} visible")
             if name != ROCR:
                 entry = listed[index]
     # ROCR's list stays as it is, since HIP's index is into it. torch reads both of the other two, so they agree.

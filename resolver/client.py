@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from numbers import Integral
 from typing import Any
 
 from kernelpick.core.choice import Choice
@@ -11,9 +13,11 @@ from kernelpick.core.settings import Settings
 from kernelpick.core.spec import OpSpec, find_op
 from kernelpick.core.target import parse_target
 from kernelpick.core.toolchain import parse_toolchain
+from kernelpick.core.values import Values
 from kernelpick.resolver import sources
 
 MAX_CACHED = 2**15
+_log = logging.getLogger("kernelpick")
 
 
 class Resolver:
@@ -32,6 +36,9 @@ class Resolver:
         self._snapshot = sources.load(source or Settings.from_environment().source, timeout_s)
         self._ops = dict(self._snapshot.ops)
         self._cache: dict[tuple[Any, ...], tuple[dict[str, Any], Choice]] = {}
+        self._reported: set[str] = set()
+        for spec in self._ops.values():
+            self._report_orphans(spec)
 
     @property
     def digest(self) -> str:
@@ -55,12 +62,11 @@ class Resolver:
         except (KeyError, TypeError):
             pass
         choice = self._lookup(op, target, tokens, toolchain, family, None)
-        if len(self._cache) >= MAX_CACHED:
-            self._cache = {}
-        try:  # noqa: SIM105
+        # A tensor is a valid size and a dict a valid toolchain, but either can change while it is held.
+        if all(part is None or isinstance(part, str | int | Integral | Values) for part in key):
+            if len(self._cache) >= MAX_CACHED:
+                self._cache = {}
             self._cache[key] = family, choice
-        except TypeError:
-            pass  # Valid but unhashable, as a toolchain given as a dict is.
         return choice
 
     def explain(
@@ -75,6 +81,13 @@ class Resolver:
         """Judges an op by this process's own code, which may be newer or older than the snapshot's description."""
         self._ops[spec.name] = spec
         self._cache = {}
+        self._report_orphans(spec)
+
+    def _report_orphans(self, spec: OpSpec) -> None:
+        if spec.name not in self._reported and (orphans := self._snapshot.orphans(spec)):
+            self._reported.add(spec.name)
+            message = "kernelpick: skipping %d of %s's winners, as in: %s. Tune the op again"
+            _log.warning(message, len(orphans), spec.name, orphans[0])
 
     def _lookup(
         self, op: str, target: str, tokens: Any, toolchain: str | None, family: dict[str, Any], notes: list[str] | None

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ from fastapi import FastAPI, Header, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 
 from kernelpick.core.choice import Choice
-from kernelpick.core.errors import InputError, KernelpickError, UnknownOpError, show
+from kernelpick.core.errors import InputError, KernelpickError, UnknownOpError, show, unknown
 from kernelpick.core.lookup import lookup
 from kernelpick.core.settings import Settings
 from kernelpick.core.spec import find_op
@@ -21,7 +21,7 @@ from kernelpick.core.toolchain import parse_toolchain
 from kernelpick.core.values import canonical_json
 from kernelpick.service.limits import BodyLimit
 from kernelpick.service.live import Live
-from kernelpick.service.schemas import Batch, Choices, Health, Problem
+from kernelpick.service.schemas import Batch, Choices, Health, Lookup, Problem
 from kernelpick.store import Store
 
 _JSON = "application/json"
@@ -70,11 +70,37 @@ def create_app(db: str | os.PathLike[str] | None = None) -> FastAPI:
 async def _explain(_: Request, error: Exception) -> Response:
     status, detail = 404 if isinstance(error, UnknownOpError) else 422, str(error)
     if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        detail = f"{'.'.join(str(part)[:60] for part in first['loc'])}: {first['msg']}"
+        detail = _describe(error)
     elif not isinstance(error, InputError):
         status = 503
     return Response(canonical_json({"detail": detail}), status, media_type=_JSON)
+
+
+def _describe(error: RequestValidationError) -> str:
+    # A mistyped key is also reported as a missing one, and is the more useful to hear of.
+    problem = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+    place = problem["loc"][1:]
+    if problem["type"] == "json_invalid":
+        return f"the body is not JSON: {problem['ctx']['error']}, at character {place[0]}"
+    if not place:
+        return 'the body must be {"lookups": [...]}, sent with Content-Type: application/json'
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
+    if problem["type"] == "extra_forbidden":
+        return f"{where}: {unknown('key', place[-1], (Batch if len(place) == 1 else Lookup).model_fields)}"
+    if problem["type"] == "missing":
+        return f"{where} is missing; add it"
+    if problem["type"] == "too_long":
+        return f"{where}: {problem['msg']}; send smaller batches"
+    return f"{where}: {problem['msg']}, got {show(problem['input'])}"
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """A damaged database is bad input to whoever named it, but no fault of a request."""
+    try:
+        yield
+    except InputError as error:
+        raise KernelpickError(str(error)) from None
 
 
 def _add_lookups(app: FastAPI, live: Live) -> None:
@@ -134,12 +160,13 @@ def _add_snapshots(app: FastAPI, live: Live, store: Store) -> None:
     def snapshot_by_digest(digest: str) -> Response:
         """Any snapshot that was ever published."""
         answers = live.answers
-        if digest == answers.snapshot.digest:
-            document = answers.document(None)
-        elif re.fullmatch("[0-9a-f]{64}", digest) and (snapshot := store.snapshot(digest)):
-            document = snapshot.to_json()
-        else:
-            raise HTTPException(404, f"no snapshot {show(digest)}; the live one is {answers.snapshot.digest}")
+        with _reading():
+            if digest == answers.snapshot.digest:
+                document = answers.document(None)
+            elif re.fullmatch("[0-9a-f]{64}", digest) and (snapshot := store.snapshot(digest)):
+                document = snapshot.to_json()
+            else:
+                raise HTTPException(404, f"no snapshot {show(digest)}; the live one is {answers.snapshot.digest}")
         return Response(document, media_type=_JSON, headers={"ETag": f'"{digest}"'})
 
 
@@ -147,7 +174,8 @@ def _add_status(app: FastAPI, live: Live, store: Store) -> None:
     @app.get("/v1/campaigns", responses=_DATABASE_DOWN)
     def campaigns() -> dict[str, Any]:
         """The latest 100 runs, newest first."""
-        return {"campaigns": store.campaigns()}
+        with _reading():
+            return {"campaigns": store.campaigns()}
 
     @app.get("/healthz")
     async def healthz() -> Health:

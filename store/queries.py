@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
+from kernelpick.core.errors import InputError
 from kernelpick.core.snapshot import Snapshot, shipped
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.trial import Build, Trial
@@ -30,7 +31,7 @@ class Store:
     def if_present(cls, location: str | os.PathLike[str]) -> Self | None:
         """For readers, which have no reason to create a file."""
         file = file_of(parse_url(location))
-        return cls(location) if file is None or file.exists() else None
+        return cls(location) if file is None or os.path.exists(file) else None  # noqa: PTH110 - Path's can raise.
 
     def close(self) -> None:
         self._database.close()
@@ -133,9 +134,10 @@ class Store:
         with self._database.transaction(write=True) as connection:
             snapshot = _compose(connection)
             if connection.scalar(sa.select(tables.snapshots.c.id).filter_by(digest=snapshot.digest)) is None:
-                connection.execute(
-                    tables.snapshots.insert().values(digest=snapshot.digest, document=snapshot.to_json())
-                )
+                document = snapshot.to_json()
+                # What no reader could load must not go live.
+                Snapshot.from_json(document, f"what {self.name} would publish")
+                connection.execute(tables.snapshots.insert().values(digest=snapshot.digest, document=document))
             if connection.scalar(_LIVE_DIGEST) != snapshot.digest:
                 connection.execute(tables.publications.insert().values(digest=snapshot.digest, reason=reason))
             return snapshot
@@ -146,7 +148,10 @@ class Store:
 
     def live_snapshot(self) -> Snapshot:
         """The last one published, or the shipped one before any is."""
-        return self.snapshot(self.live_digest()) or shipped()
+        digest = self.live_digest()
+        if snapshot := self.snapshot(digest):
+            return snapshot
+        raise InputError(f"{self.name} has lost its live snapshot, {digest[:12]}. Run `kernelpick snapshot publish`")
 
     def snapshot(self, digest: str) -> Snapshot | None:
         for row in self._read(sa.select(tables.snapshots.c.document).filter_by(digest=digest)):

@@ -17,6 +17,7 @@ from kernelpick.tuner.yaml_file import MAX_BYTES, read_yaml
 
 MAX_WORKLOADS = 1000
 MAX_SIZES = 256
+MAX_NAME = 200
 _MAX_SECONDS = 30 * 86400
 _UNITS_S = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|sec|s|min|m|h) ?")
@@ -87,14 +88,16 @@ class Campaign(_Model):
     Attributes:
         budget: The most time that one run may take. It ends sooner when the search has settled.
         timeout: The most time that one candidate may take to compile, or to run at one size.
+        warm_start: Whether results for other families, targets and toolchains guide the search.
         patience: A size is settled after this many proposals in a row without a gain of 2%.
     """
 
-    name: Annotated[str, Field(min_length=1, max_length=200)] = "campaign"
+    name: Annotated[str, Field(min_length=1, max_length=MAX_NAME)] = "campaign"
     budget: Seconds = 300.0
     timeout: Seconds = 60.0
     sampler: SamplerName = "surrogate"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    warm_start: bool = True
     patience: Annotated[int, Field(ge=1)] = 24
     workloads: Annotated[list[Workload], Field(min_length=1, max_length=MAX_WORKLOADS)]
 
@@ -123,7 +126,7 @@ class Campaign(_Model):
         if not isinstance(document, dict):
             raise InputError(f"{path} must hold a mapping with name, budget and workloads, got {show(document)}")
         try:
-            return cls.model_validate({"name": file.stem} | document)
+            return cls.model_validate({"name": file.stem[:MAX_NAME]} | document)
         except pydantic.ValidationError as error:
             raise InputError(f"{path}: {_explain(error)}") from None
 
@@ -133,10 +136,14 @@ def _explain(error: pydantic.ValidationError) -> str:
     problem = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
     place = problem["loc"]
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
+    if problem["type"] == "invalid_key":
+        return f"the key {show(problem['input'])} is not a name. Check the indentation and the colons around it"
     if problem["type"] == "extra_forbidden":
         return f"{where}: {unknown('key', place[-1], (Campaign if len(place) == 1 else Workload).model_fields)}"
     if problem["type"] == "missing":
         return f"{where} is missing; add it"
     if problem["type"] == "value_error":
         return f"{where}: {problem['ctx']['error']}"
+    if problem["type"] == "model_type":
+        return f"{where} must be a mapping with op, shape and tokens, got {show(problem['input'])}"
     return f"{where}: {problem['msg']}, got {show(problem['input'])}"

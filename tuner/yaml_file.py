@@ -17,7 +17,7 @@ MAX_NODES = 100_000
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise _marked(f"{show(key.value)} is given twice; keep one", key.start_mark)
@@ -26,9 +26,10 @@ class _Loader(yaml.SafeLoader):
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int:
         # YAML 1.1 reads 024, as in `[1,024]`, as octal, and 1:30 in base 60.
-        if not re.fullmatch(r"[-+]?(0|[1-9][0-9_]{0,40})", node.value):
-            raise _marked(f"{show(node.value)} is ambiguous; write a plain decimal number, as in 1024", node.start_mark)
-        return int(node.value.replace("_", ""))
+        text = self.construct_scalar(node)
+        if not re.fullmatch(r"[-+]?(0|[1-9][0-9_]{0,40})", text):
+            raise _marked(f"{show(text)} is ambiguous; write a plain decimal number, as in 1024", node.start_mark)
+        return int(text.replace("_", ""))
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
