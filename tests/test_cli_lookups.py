@@ -1,0 +1,92 @@
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+from kernelpick.core.snapshot import shipped
+from kernelpick.resolver import Resolver
+from tests.harness import run, run_json
+from tests.toy import promotion, record, snapshot, winner
+
+TUNED = promotion("mi355x", winner(1, 8))
+RESOLVE = ["resolve", "toy", "--target", "mi355x", "tokens=1", "hidden=1024"]
+
+
+@pytest.fixture
+def file(tmp_path):
+    path = tmp_path / "tuned.json"
+    path.write_text(snapshot(TUNED).to_json())
+    return path
+
+
+def test_publish_resolve_and_export(db, tmp_path):
+    record(db, TUNED, publish=False)
+    assert "unknown op 'toy'" in run(*RESOLVE, "--db", db, status=2).stderr
+    digest = run_json("snapshot", "publish", "--db", db)["snapshot"]
+    choice = run_json(*RESOLVE, KERNELPICK_DB=db)
+    assert (choice["match"], choice["config"], choice["snapshot"]) == ("exact", {"block": 128}, digest)
+    path = tmp_path / "exported.json"
+    assert run_json("export", "--format", "snapshot", "-o", path, "--db", db)["snapshot"] == digest
+    assert Resolver(path).resolve("toy", target="mi355x", tokens=1, hidden=1024).to_dict() == choice
+
+
+def test_without_a_database_the_shipped_winners_answer_and_none_is_made(tmp_path):
+    shape = "tokens=1", "hidden=7168", "experts=896"
+    assert run_json("resolve", "router_projection", "--target", "gfx950", *shape)["snapshot"] == shipped().digest
+    assert [op["name"] for op in run_json("ops")["ops"]] == sorted(shipped().ops)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_ops_lists_fields_and_variants(db):
+    record(db)
+    listing = run("ops", "--db", db).stdout
+    for part in ("router_projection", "one of bf16, e4m3fn, e4m3fnuz; by default bf16", "variant rows", "64, 128, 256"):
+        assert part in listing
+
+
+def test_resolve_explains(file):
+    text = run(*RESOLVE, "--source", file, "--toolchain", "triton=3.9.0").stdout
+    shown = dict(line.split(maxsplit=1) for line in text.splitlines())
+    assert (shown["config"], shown["match"], shown["stale"]) == ("block=128", "exact", "true")
+    choice = run_json(*RESOLVE, "fused=true", "--source", file, "--explain")
+    assert choice["match"] == "default"
+    assert "the winners for fused=false are for another family than fused=true" in choice["explanation"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--target", "mi999"], "unknown target 'mi999'"),
+        (["dtyp=bf16"], "Did you mean 'dtype'"),
+        (["fused"], "'fused' is not name=value"),
+        (["--db", "k.db"], "give one"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(file, more, message):
+    done = run(*RESOLVE, "--source", file, *more, "--json", status=2)
+    assert message in json.loads(done.stdout)["error"]
+    assert message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_dead_server_is_a_failure_and_not_the_shipped_answer():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        done = run(*RESOLVE, "--source", f"http://127.0.0.1:{held.getsockname()[1]}", status=1)
+    assert "no snapshot from" in done.stderr and not done.stdout
+
+
+def test_a_damaged_database_changes_nothing(db, file):
+    Path(db).write_text("damaged " * 100)
+    before = file.read_bytes()
+    for command in (["snapshot", "publish"], ["export", "--format", "snapshot", "-o", file]):
+        assert "not a database" in run(*command, "--db", db, status=2).stderr
+    assert (Path(db).read_text(), file.read_bytes()) == ("damaged " * 100, before)
+
+
+def test_export_refuses_a_bad_destination(db, tmp_path):
+    assert (
+        "cannot write" in run("export", "--format", "snapshot", "-o", tmp_path / "absent" / "k.json", status=2).stderr
+    )
+    assert "database itself" in run("export", "--format", "snapshot", "-o", db, "--db", db, status=2).stderr
+    assert list(tmp_path.iterdir()) == []
