@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from kernelpick.core.spec import Default, Param
 from kernelpick.kernels import matmul
@@ -47,21 +48,20 @@ def _matrix_unit(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_t
 def _torch(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_bf16: bool) -> None:
     if x.requires_grad or weight.requires_grad:
         x, weight = x.detach(), weight.detach()
-    if config.get("upcast"):
-        x = x.float()
-    chunk = config.get("chunk")
-    for rows, logits in zip(weight.split(chunk), out.split(chunk, 1), strict=True) if chunk else [(weight, out)]:
-        rows = rows.to(x.dtype)
+    x_first, chunk = config["order"] == "x_first", config.get("chunk")
+    if x.is_cuda and not round_to_bf16:
         # A bf16 product rounds by itself. Only GPUs can be asked to keep its fp32 sums.
-        keep: dict[str, Any] = {} if round_to_bf16 or x.dtype is torch.float32 else {"out_dtype": torch.float32}
-        if config["order"] == "weight_first":
-            product = torch.mm(rows, x.T, **keep).T
-        elif keep:
-            torch.mm(x, rows.T, out=logits, **keep)
-            continue
+        if x_first:
+            torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
         else:
-            product = torch.mm(x, rows.T)
-        logits.copy_(product.bfloat16() if round_to_bf16 else product)
+            out.copy_(torch.mm(weight, x.T, out_dtype=torch.float32).T)
+        return
+    upcast = config.get("upcast")
+    x = x.float() if upcast else x
+    for rows, logits in zip(weight.split(chunk), out.split(chunk, 1), strict=True) if chunk else [(weight, out)]:
+        rows = rows.float() if upcast else rows
+        product = linear(x, rows) if x_first else linear(rows, x).T
+        logits.copy_(product.bfloat16() if upcast and round_to_bf16 else product)
 
 
 _OFFSETS_FIT = f"max(hidden, experts) < {matmul.MAX_ROW}"
@@ -141,14 +141,20 @@ VARIANTS = [
     ),
 ]
 
-_AMD = "backend == 'hip'"
+# Rows that are not aligned are loaded two bytes at a time, and then only a small tile fits in registers.
+_AMD = "backend == 'hip' and hidden % 16 == 0"
 DEFAULTS = [
-    Default("wave_rows", {"block_k": 512, "unroll": 2}, f"{_AMD} and tokens <= 2"),
-    Default("matrix_unit", {"block_n": 64, "block_k": 128, "split_k": 14}, f"{_AMD} and tokens <= 32"),
+    Default("wave_rows", {"block_k": 512, "unroll": 2}, "backend == 'hip' and tokens <= 2"),
+    Default("matrix_unit", {"block_n": 64, "split_k": 14}, f"{_AMD} and tokens <= 32"),
     Default("matrix_unit", {"block_m": 64, "block_n": 64, "split_k": 7}, f"{_AMD} and tokens <= 512"),
     Default("matrix_unit", {"block_m": 128, "block_n": 128}, _AMD),
+    Default("matrix_unit", {"block_n": 32, "split_k": 4}, "backend == 'hip' and tokens <= 32"),
     Default("wave_rows", {"block_k": 2048, "num_warps": 8}, "backend == 'cuda' and tokens == 1"),
-    Default("matrix_unit", {"block_n": 64, "num_stages": 8, "split_k": 7}, "arch == 'sm_90' and tokens <= 32"),
+    Default(
+        "matrix_unit",
+        {"block_n": 64, "num_stages": 8, "split_k": 7},
+        "arch == 'sm_90' and hidden % 16 == 0 and tokens <= 32",
+    ),
     Default("torch", {}),
     Default("torch", {"upcast": True}, "backend == 'cpu' and not round_to_bf16"),
 ]
