@@ -8,12 +8,21 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli import lookups, serve, snapshots, tune
+from kernelpick.cli import doctor, lookups, screen, serve, snapshots, tune
 from kernelpick.cli.common import note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (tune.tune, lookups.resolve, serve.serve, lookups.ops, snapshots.export):
+for command in (
+    doctor.doctor,
+    lookups.ops,
+    tune.tune,
+    screen.screen,
+    doctor.selftest,
+    lookups.resolve,
+    serve.serve,
+    snapshots.export,
+):
     app.command()(command)
 app.add_typer(snapshots.app, name="snapshot")
 

@@ -59,15 +59,17 @@ def database(db: str | None) -> str:
 def live_snapshot(db: str | None) -> Snapshot:
     """The database's live snapshot; the shipped one where there is no database yet."""
     location = database(db)
-    if "://" not in location and not os.path.exists(Path(location).expanduser()):  # noqa: PTH110 - Path's can raise.
-        if db:
-            note(f"there is no database at {location} yet; answering from the shipped winners")
-        return shipped()
-    require("store")
-    from kernelpick.store import Store
+    # The first test spares a base install, and a quick lookup, the import of SQLAlchemy.
+    if "://" in location or os.path.exists(os.path.expanduser(location)):  # noqa: PTH110, PTH111 - Path's can raise.
+        require("store")
+        from kernelpick.store import Store
 
-    with Store(location) as store:
-        return store.live_snapshot()
+        if store := Store.if_present(location):
+            with store:
+                return store.live_snapshot()
+    if db or Settings.from_environment().db:
+        note("that database does not exist yet; answering from the shipped winners")
+    return shipped()
 
 
 def pairs(arguments: list[str] | None) -> list[tuple[str, str]]:
@@ -81,6 +83,9 @@ def write_file(path: Path, text: str) -> None:
     """Whole or not at all, so that a reader never sees half a file."""
     partial = path.absolute().parent / f".{path.name}.{os.getpid()}.partial"
     try:
+        if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.
+            path.write_text(text, encoding="utf-8")
+            return
         try:
             partial.write_text(text, encoding="utf-8")
             partial.replace(path)

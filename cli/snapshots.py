@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -39,7 +40,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the live snapshot to a file."""
-    if output.resolve() == Path(database(db).removeprefix("sqlite:///")).expanduser().resolve():
+    db_file = os.path.expanduser(database(db).removeprefix("sqlite:///"))  # noqa: PTH111 - Path's can raise.
+    if os.path.realpath(output) == os.path.realpath(db_file):
         raise InputError(f"{output} is the database itself; name another file with -o")
     snapshot = live_snapshot(db)
     write_file(output, snapshot.to_json())

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kernelpick.cli.common import Db, Devices, Json, Modules, console, database, note, print_json, require, table
+from kernelpick.cli.progress import progress_bar
 from kernelpick.core.errors import InputError
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
+    from kernelpick.tuner.campaign import Campaign
     from kernelpick.tuner.report import FamilyResult, TuneReport
-    from kernelpick.tuner.tuning import Progress
 
 CampaignFile = Annotated[
     str, typer.Argument(metavar="CAMPAIGN", help="A YAML file, or the name of a shipped campaign such as quickstart.")
 ]
-_LOG_EVERY_S = 15
+Budget = Annotated[str | None, typer.Option(help="As in 90s or 5m, in place of the campaign's.")]
+
+
+def read_campaign(file: str, budget: str | None) -> Campaign:
+    from kernelpick.tuner.campaign import Campaign, parse_duration
+
+    campaign = Campaign.from_file(file)
+    try:
+        return campaign if budget is None else campaign.model_copy(update={"budget": parse_duration(budget)})
+    except InputError as error:
+        raise InputError(f"--budget: {error}") from None
 
 
 def tune(
     campaign_file: CampaignFile,
-    budget: Annotated[str | None, typer.Option(help="As in 90s or 5m, in place of the campaign's.")] = None,
+    budget: Budget = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the work ahead, and do none of it.")] = False,
     publish: Annotated[bool, typer.Option(help="Make the winners live.")] = True,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try again what failed before, other than by a wrong result.")
@@ -35,25 +44,24 @@ def tune(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Search, check and time a campaign's candidates, then promote and publish the winners. Run it again to resume."""
+    """Search, check and time a campaign's candidates, and publish the winners. Run it again to resume."""
     require("tuner")
-    from kernelpick.tuner.campaign import Campaign, parse_duration
     from kernelpick.tuner.process import warm_up
 
-    campaign = Campaign.from_file(campaign_file)
-    if budget is not None:
-        try:
-            campaign = campaign.model_copy(update={"budget": parse_duration(budget)})
-        except InputError as error:
-            raise InputError(f"--budget: {error}") from None
+    campaign = read_campaign(campaign_file, budget)
     try:
         warm_up()
-        from kernelpick.tuner import tuning
+        from kernelpick.tuner import preview, tuning
 
-        with _progress_bar() as progress:
+        if dry_run:
+            work = preview.preview(campaign, database(db), modules or (), devices, retry_failed)
+            (print_json if as_json else _print_preview)(work)
+            return
+        with progress_bar() as show:
             report = tuning.tune(
-                campaign, database(db), modules=modules or (), devices=devices, publish=publish,
-                retry_failed=retry_failed, progress=progress,
+                campaign, database(db), modules=modules or (), devices=devices,
+                publish=publish, retry_failed=retry_failed,
+                progress=lambda now: show(now.fraction, f"{now.family}: {now.trials} trials"),
             )  # fmt: skip
     except KeyboardInterrupt:
         note("interrupted. What was measured is saved; the same command resumes")
@@ -67,29 +75,17 @@ def tune(
         raise typer.Exit(1)
 
 
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[Progress], None]]:
-    """A bar on a terminal; elsewhere, a line now and then."""
-    from rich import progress as bars
-
-    screen = console(stderr=True)
-    text = bars.TextColumn("{task.description}", markup=False)
-    bar = bars.Progress(
-        bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn(), text, console=screen, transient=True
-    )
-    task = bar.add_task("starting", total=1)
-    logged = time.monotonic()
-
-    def show(state: Progress) -> None:
-        nonlocal logged
-        line = f"{state.family}: {state.trials} trials, {state.failures} failed"
-        bar.update(task, completed=state.fraction, description=line)
-        if not screen.is_terminal and time.monotonic() - logged > _LOG_EVERY_S:
-            logged = time.monotonic()
-            note(f"{state.fraction:4.0%} {line}")
-
-    with bar if screen.is_terminal else contextlib.nullcontext():
-        yield show
+def _print_preview(work: dict[str, Any]) -> None:
+    print(f"{work['campaign']} on {work['target']}: at most {work['budget_s']:g} s. Nothing was measured or written.")
+    columns = ("tokens", "candidates", "measured", "failed", "new", "warm_starts")
+    for family in work["families"]:
+        sampled = any(size["sampled"] for size in family["sizes"])
+        print(f"\n{family['label']}" + (" (a sample of a larger space)" if sampled else ""))
+        grid = table(*(f"{column.replace('_', ' ')}>" for column in columns))
+        for size in family["sizes"]:
+            grid.add_row(*(str(size[column]) for column in columns))
+        console().print(grid)
+    print("\nThe search measures only the promising part of what is new.")
 
 
 def _print_report(report: TuneReport) -> None:
@@ -116,7 +112,7 @@ def _print_family(family: FamilyResult) -> None:
             "" if size.latency_us is None else f"{size.latency_us:.2f}",
             "" if size.speedup is None else f"{size.speedup:.2f}x",
             "" if size.floor_share is None else f"{size.floor_share:.0%}",
-            size.outcome,
+            size.outcome + (", spills registers" if size.spills else ""),
         )
     console().print(grid)
     if len(family.ranges) > 1:

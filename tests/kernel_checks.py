@@ -1,14 +1,11 @@
 """What every op's test file needs."""
 
 import contextlib
-import random
 
 import triton
 
-from kernelpick.core.values import Values
 from kernelpick.kernels import hardware
-from kernelpick.tuner.plan import FamilyPlan
-from kernelpick.tuner.space import FamilySpace
+from kernelpick.tuner import selftest
 from kernelpick.tuner.worker.check import Case
 
 
@@ -17,17 +14,8 @@ def target_for(device):
 
 
 def sample_candidates(op, shape, target, each):
-    """The defaults, and a seeded sample of each variant's search space."""
-    family = Values({name: value for name, value in shape.items() if name != "tokens"})
-    space = FamilySpace(FamilyPlan(op.spec, family, list(op.runs), {}), target, 0)
-    rows = space.at(shape["tokens"]).rows
-    found = list(op.spec.legal_defaults(shape, target))
-    for variant in op.runs:
-        own = [row for row in rows if row[0] == variant]
-        found += map(
-            space.candidate, random.Random(0).sample(own, min(len(own), each if target.backend != "cpu" else 99))
-        )
-    return list(dict.fromkeys(found))
+    """On the CPU, all of them."""
+    return selftest.sample_candidates(op.spec, shape, target, 99 if target.backend == "cpu" else each)
 
 
 def assert_matches_reference(op, candidate, shape, device):

@@ -98,7 +98,7 @@ class Campaign(_Model):
     sampler: SamplerName = "surrogate"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     warm_start: bool = True
-    patience: Annotated[int, Field(ge=1)] = 24
+    patience: Annotated[int, Field(ge=1)] = 32
     workloads: Annotated[list[Workload], Field(min_length=1, max_length=MAX_WORKLOADS)]
 
     @property

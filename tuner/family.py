@@ -12,6 +12,7 @@ from kernelpick.core.winners import Promotion, Winner
 from kernelpick.store import Store
 from kernelpick.tuner.bench import Bench
 from kernelpick.tuner.campaign import Campaign
+from kernelpick.tuner.hints import gather_hints
 from kernelpick.tuner.process import OutOfTime
 from kernelpick.tuner.ranges import Ranges
 from kernelpick.tuner.report import FamilyResult, family_result
@@ -29,10 +30,11 @@ def tune_family(
     """Aims to take at most `slot_s`, and starts nothing after `hard_stop`."""
     start = time.monotonic()
     space = FamilySpace(bench.plan, bench.target, campaign.seed)
+    hints = gather_hints(bench.plan, bench.ledger.subject, space, store, store.compose()) if campaign.warm_start else {}
     # A trial that is under way when the search ends may finish, but must leave time for the finals.
     bench.deadline = min(start + 0.85 * slot_s, hard_stop)
     with contextlib.suppress(OutOfTime):
-        Search(bench, campaign, {}, space).run(until=start + SEARCH_UNTIL * slot_s)
+        Search(bench, campaign, hints, space).run(until=start + SEARCH_UNTIL * slot_s)
     bench.builder.cancel()
     bench.deadline = hard_stop
     ranges = Ranges(bench)

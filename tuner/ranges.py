@@ -19,15 +19,15 @@ from kernelpick.tuner import judge
 from kernelpick.tuner.bench import Bench
 from kernelpick.tuner.process import OutOfTime
 
-FINALISTS = 4
+# Up to this many, within this factor of the best quick timing. Those were not taken side by side: one may have
+# been disturbed, and an H100's gap between launches drifts by 0.3 us, which is 5% of a small kernel.
+FINALISTS = ((4, 2.0), (10, 1.07))
 CONTENDERS = 5  # From each of the tuned sizes on either side of a probe.
 PROBE_ROUNDS = 9
 # Between the tuned sizes, a new winner must gain this much: each is one more kernel to compile when an engine starts.
 PROBE_MARGIN = 0.03
 # A quick timing within this factor of the best may yet win a heat.
 _CLOSE = 1.15
-# A tuned size's finalists get more doubt, since one disturbed timing there would cost the true winner.
-_FINALIST_FACTOR = 2.0
 
 
 def probes_between(low: int, high: int) -> Iterator[int]:
@@ -107,7 +107,8 @@ class Ranges:
     def _final(self, tokens: int, sizes: Sequence[int]) -> judge.Heat:
         while True:
             leaders = [c for size in sizes for c in self._close(size)[:1]]
-            finalists = [*self._close(tokens, factor=_FINALIST_FACTOR)[:FINALISTS], *self._close(tokens, leaders)[:2]]
+            finalists = [c for count, factor in FINALISTS for c in self._close(tokens, factor=factor)[:count]]
+            finalists += self._close(tokens, leaders)[:2]
             heat = self._bench.heat(tokens, [*self._bench.standing(tokens), *finalists], judge.ROUNDS)
             if tokens in self._bench.skipped or all(candidate in heat for candidate in finalists):
                 return heat

@@ -29,6 +29,7 @@ class SizeResult:
     torch_us: float | None = None
     speedup: float | None = None
     floor_share: float | None = None
+    spills: int | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ def _size_result(
     if (baseline := bench.defaults(tokens)[-1]) in heat:
         result["torch_us"] = round(statistics.median(heat[baseline]), 3)
         result["speedup"] = round(result["torch_us"] / latency_us, 3)
+    if build := bench.ledger.builds.get(candidate):
+        result["spills"] = build.resources.get("spills")
     if floor_us:
         result["floor_share"] = round(floor_us / latency_us, 3)
     return SizeResult(tokens, "kept" if candidate == bench.incumbent(tokens) else "promoted", **result)

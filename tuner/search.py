@@ -7,7 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernelpick.core.trial import Build
 from kernelpick.core.values import Candidate
@@ -20,6 +20,7 @@ from kernelpick.tuner.surrogate import Hint
 # A size with no more candidates than this is measured whole, whatever the patience.
 SMALL_SPACE = 64
 GAIN = 0.02
+IN_THE_RUNNING = 2.0
 
 
 def shares(stakes: Sequence[float]) -> list[float]:
@@ -34,13 +35,19 @@ class _Size:
     proposer: Proposer
     proposals: int = 0
     fruitless: int = 0
-    mark_us: float = math.inf
+    marks_us: dict[str, float] = field(default_factory=dict)
 
-    def hear(self, latency_us: float | None, was_own: bool) -> None:
-        if latency_us is not None and latency_us < self.mark_us * (1 - GAIN):
-            self.mark_us, self.fruitless = latency_us, 0
-        elif was_own:
-            self.fruitless += 1
+    @property
+    def best_us(self) -> float:
+        return min(self.marks_us.values(), default=0.0)
+
+    def hear(self, variant: str, latency_us: float | None, was_own: bool) -> None:
+        """A variant that is catching up keeps the search going, as one that takes the lead does."""
+        self.fruitless += was_own
+        if latency_us is not None and latency_us < self.marks_us.get(variant, math.inf) * (1 - GAIN):
+            self.marks_us[variant] = latency_us
+            if latency_us < IN_THE_RUNNING * self.best_us:
+                self.fruitless = 0
 
 
 class Search:
@@ -58,6 +65,8 @@ class Search:
         self._in_flight: dict[Candidate, tuple[Future[Build], int | None]] = {}
         self._binaries: dict[str, Candidate] = {}
         self._told: set[tuple[Candidate, int]] = set()
+        # Known from `screen` to spill. They are measured only at a size that has nothing else left.
+        self._spilling: list[Candidate] = []
         self._resume()
         self._seeds = deque(self._owed())
 
@@ -72,6 +81,10 @@ class Search:
                 self._tell(candidate, self._sizes)
             elif any(candidate in timed for timed in self._ledger.timed.values()):
                 self._binaries.setdefault(build.binary, candidate)
+            elif build.resources.get("spills"):
+                self._spilling.append(candidate)
+                for size in self._sizes:
+                    size.proposer.reserve(self._space.row(candidate))
 
     def _owed(self) -> list[Candidate]:
         """What is measured before any proposal: the standing candidates, and what is new since the last run."""
@@ -82,9 +95,15 @@ class Search:
             if not self._ledger.timed[size.tokens]:
                 nearest = sorted(self._ledger.timed, key=lambda tokens: abs(math.log(tokens / size.tokens)))
                 owed += [c for tokens in nearest[:4] for c in list(self._ledger.latencies_us(tokens))[:4]]
+            elif not size.proposer.remaining:
+                owed += [candidate for candidate in self._spilling if self._space.row(candidate) in space.index]
             elif self._is_settled(size):
                 # A settled size still tries each variant and value that it has never seen, as after one is added.
-                tried = {pair for c in (*known, *self._ledger.failures, *owed) for pair in _values(self._space.row(c))}
+                tried = {
+                    pair
+                    for c in (*known, *self._ledger.failures, *self._spilling, *owed)
+                    for pair in _values(self._space.row(c))
+                }
                 for row in space.rows:
                     if not tried.issuperset(_values(row)):
                         tried.update(_values(row))
@@ -123,7 +142,7 @@ class Search:
         if not (sizes := [size for size in self._sizes if not self._is_settled(size, under_way[size.tokens])]):
             return False
         weights = self._bench.plan.weights
-        stakes = [weights[size.tokens] * (0 if math.isinf(size.mark_us) else size.mark_us) for size in sizes]
+        stakes = [weights[size.tokens] * size.best_us for size in sizes]
         size, _ = min(zip(sizes, shares(stakes), strict=True), key=lambda pair: (pair[0].proposals + 1) / pair[1])
         size.proposals += 1
         row = size.proposer.ask()
@@ -178,7 +197,11 @@ class Search:
                 continue
             self._told.add((candidate, size.tokens))
             latency_us = trial.latency_us if trial and not failure else None
-            size.hear(latency_us, trial is not None and trial.stage == "search" and trial.tokens == size.tokens)
+            size.hear(
+                candidate.variant,
+                latency_us,
+                trial is not None and trial.stage == "search" and trial.tokens == size.tokens,
+            )
             if failure and failure.status == "duplicate":
                 size.proposer.reserve(row)
             else:

@@ -140,8 +140,10 @@ class Measurer:
         return nbytes, round(min(times), 4)
 
     def _check_replays(self, run: Callable[..., None], blank: Trial, cases: Sequence[Case]) -> Trial:
-        trial = _passed(blank, cases[0].check(run))
+        # As an engine does: a warm-up call, then a capture on the same tensors.
         arguments = cases[0].arguments()
+        run(*arguments.values())
+        trial = _passed(blank, cases[0].judge(arguments))
         replay = self._timer.record(run, [tuple(arguments.values())])
         for case in reversed(cases):
             case.load_into(arguments)

@@ -1,0 +1,61 @@
+"""The work that a campaign has ahead of it, worked out without doing any."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from kernelpick.core.snapshot import shipped
+from kernelpick.core.winners import Subject
+from kernelpick.store import Store
+from kernelpick.tuner.campaign import Campaign
+from kernelpick.tuner.hints import gather_hints
+from kernelpick.tuner.ledger import Ledger
+from kernelpick.tuner.plan import plan_families
+from kernelpick.tuner.space import FamilySpace
+from kernelpick.tuner.tuning import start_runner
+
+
+def preview(
+    campaign: Campaign, db: str, modules: Sequence[str], devices: str | None, retry_failed: bool
+) -> dict[str, Any]:
+    """For each size: its candidates, how many are measured or known to fail, and how many are new."""
+    with contextlib.closing(start_runner(modules, devices, campaign.timeout_s)) as runner:
+        machine = runner.machine
+    plans, families = plan_families(campaign, machine.ops), []
+    with Store.if_present(db) or contextlib.nullcontext() as store:
+        served = store.compose() if store else shipped()
+        for plan in plans:
+            subject = Subject(plan.spec.name, plan.family, machine.target, machine.toolchain)
+            ledger, space = (
+                Ledger(store, subject, plan.spec, machine.timing, retry_failed),
+                FamilySpace(plan, machine.target, campaign.seed),
+            )
+            out = {*ledger.failures, *(candidate for candidate, build in ledger.builds.items() if build.status != "ok")}
+            hints, sizes = gather_hints(plan, subject, space, store, served), []
+            for tokens in plan.sizes:
+                rows = space.at(tokens)
+                candidates = set(map(space.candidate, rows.rows))
+                measured, failed = len((candidates - out) & ledger.timed[tokens].keys()), len(candidates & out)
+                counts = {
+                    "candidates": len(candidates),
+                    "measured": measured,
+                    "failed": failed,
+                    "new": len(candidates) - measured - failed,
+                }
+                sizes.append(
+                    {
+                        "tokens": tokens,
+                        **counts,
+                        "sampled": not rows.is_whole,
+                        "warm_starts": len(hints[tokens]) * campaign.warm_start,
+                    }
+                )
+            families.append({"op": plan.spec.name, "family": plan.family, "label": str(plan), "sizes": sizes})
+    return {
+        "campaign": campaign.name,
+        "target": machine.target.name,
+        "budget_s": campaign.budget_s,
+        "families": families,
+    }
