@@ -12,18 +12,13 @@ from kernelpick.tuner.space import Row
 
 Array = NDArray[Any]
 
-# Any two values differ by at least this: hardware has cliffs, so even neighbours can be unalike.
-_DISTINCT = 0.25
-_MAX_DISTINCT_VALUES = 32
+_MAX_STEPS = 16
 
 
 class Features:
-    """`groups` gives each column of a point the number of the length scale that it shares."""
-
     def __init__(self, axes: Mapping[str, Sequence[Any]]) -> None:
         self._codes = [{value: code for code, value in enumerate(values)} for values in axes.values()]
         self._blocks = [(axis, block) for axis, values in enumerate(axes.values()) for block in _blocks(values)]
-        self.groups = np.array([g for g, (_, block) in enumerate(self._blocks) for _ in range(block.shape[1])], int)
 
     def of(self, rows: Sequence[Row]) -> Array:
         codes = [np.array([lookup[row[axis]] for row in rows], int) for axis, lookup in enumerate(self._codes)]
@@ -36,12 +31,15 @@ def _blocks(values: Sequence[Any]) -> list[Array]:
     present = [value for value in values if value is not None]
     if len(present) < 2:
         return []
-    identity = np.eye(len(values), len(present)) / np.sqrt(2)
     if any(isinstance(value, str) for value in present):
-        return [identity]
+        return [np.eye(len(values), len(present)) / np.sqrt(2)]
+    place = np.linspace(0, 1, len(present))[:, None]
+    if len(present) > 2:
+        # Half is a slope and half a staircase: hardware has cliffs, so any step up may be where things change.
+        steps = min(len(present) - 1, _MAX_STEPS)
+        place = np.hstack([place, (place > (np.arange(steps) + 0.5) / steps) / np.sqrt(steps)]) / np.sqrt(2)
     # An absent parameter sits in the middle: its variant already sets such a row apart.
-    place = np.append(np.linspace(0, 1, len(present)), [0.5] * (len(values) - len(present)))[:, None]
-    blocks = [np.hstack([place, _DISTINCT * identity]) if 2 < len(present) <= _MAX_DISTINCT_VALUES else place]
+    blocks = [np.vstack([place, *[place.mean(0)] * (len(values) - len(present))])]
     # Warps, cache lines and banks come in powers of two, so a size that is one is a kind of its own.
     aligned = [value is None or (value == int(value) and int(value) & (int(value) - 1) == 0) for value in values]
     if len(present) > 2 and 0 < sum(aligned) < len(values):

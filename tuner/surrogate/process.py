@@ -8,10 +8,12 @@ from scipy import linalg, special
 from kernelpick.tuner.surrogate.features import Array
 
 NOISE = 0.01
+# One length for all columns: fitting one for each to a few dozen results costs time and finds nothing faster.
 LENGTH = 2.0
-# How far a fit may move a log length scale from `LENGTH` before the data must argue for it.
-PRIOR_SPREAD = 0.5
-_FIT_STEPS = 12
+# The variance of a level that all points share. Results gather where it is fast, so their mean is not the pool's.
+_LEVEL = 1.0
+# The extra noise of the slowest result. Spills and failures are cliffs, and a close fit to them bends the rest.
+_SLOW_NOISE = 0.3
 
 
 def normal_scores(times: Array) -> Array:
@@ -22,51 +24,29 @@ def normal_scores(times: Array) -> Array:
     return scores
 
 
-def _distances(a: Array, b: Array) -> Array:
-    """sqrt(3) times the distance between each pair."""
+def covariance(a: Array, b: Array) -> Array:
+    # In place, since these matrices are as long as the pool.
     squares = a @ b.T
     squares *= -2
     squares += (a * a).sum(1)[:, None]
     squares += (b * b).sum(1)[None, :]
     np.maximum(squares, 0, out=squares)
-    squares *= 3
-    return np.sqrt(squares, out=squares)
-
-
-def covariance(a: Array, b: Array) -> Array:
-    distances = _distances(a, b)
+    squares *= 3 / LENGTH**2
+    distances = np.sqrt(squares, out=squares)
     result: Array = np.exp(-distances)
     distances += 1
     result *= distances
     return result
 
 
-def fit_lengths(points: Array, groups: Array, scores: Array) -> Array:
-    """A length scale for each column: the most probable, given the scores and a prior that all matter equally."""
-    points, count = points.astype(float), groups.max(initial=-1) + 1
-    shift, velocity = np.zeros(count), np.zeros(count)
-    for step in range(_FIT_STEPS):
-        scaled = points / (LENGTH * np.exp(shift))[groups]
-        distances = _distances(scaled, scaled)
-        decay = np.exp(-distances)
-        inverse = np.linalg.inv((1 + distances) * decay + NOISE * np.eye(len(points)))
-        weights = inverse @ scores
-        # The signal's variance is set to its own best value, so that it does not pull on the lengths.
-        variance = max(scores @ weights / len(points), 1e-9)
-        pull = 1.5 * (np.outer(weights, weights) / variance - inverse) * decay
-        by_column = 2 * ((scaled * scaled).T @ pull.sum(1) - (scaled * (pull @ scaled)).sum(0))
-        gradient = np.bincount(groups, by_column, count) - shift / PRIOR_SPREAD**2
-        velocity = 0.5 * velocity + np.clip(gradient, -1, 1)
-        shift += 0.2 * velocity * (1 - step / _FIT_STEPS)
-    lengths: Array = (LENGTH * np.exp(shift))[groups]
-    return lengths
-
-
 def predict(known: Array, scores: Array, points: Array) -> Array:
-    """The posterior mean at `points`, for one use. All points are already divided by their lengths."""
+    """The posterior mean at `points`, for one use."""
     gram = covariance(known.astype(float), known.astype(float)) + NOISE * np.eye(len(known))
-    mean: Array = covariance(points, known) @ linalg.solve(gram, scores, assume_a="pos").astype(np.float32)
-    return mean
+    weights = linalg.solve(gram, scores, assume_a="pos").astype(np.float32)
+    # In parts that fit the CPU's cache.
+    return np.concatenate(
+        [covariance(part, known) @ weights for part in np.array_split(points, len(points) // 512 + 1)]
+    )
 
 
 class Posterior:
@@ -75,7 +55,8 @@ class Posterior:
     def __init__(self, pool: Array) -> None:
         self.pool = pool
         self.chosen: list[int] = []
-        self.variance = np.ones(len(pool), np.float32)
+        self.variance = np.full(len(pool), 1 + _LEVEL, np.float32)
+        self._gram = np.zeros((0, 0))
         self._factor = np.zeros((0, 0))
         self._projected = np.zeros((0, len(pool)), np.float32)
 
@@ -87,24 +68,24 @@ class Posterior:
             )
         self.chosen += indices
         points = self.pool[self.chosen].astype(float)
-        across = covariance(points, points[old:])
+        across = covariance(points, points[old:]) + _LEVEL
+        self._gram = np.block([[self._gram, across[:old]], [across.T]])
         link = linalg.solve_triangular(self._factor, across[:old], lower=True).T if old else across[:0].T
         corner = np.linalg.cholesky(across[old:] + NOISE * np.eye(len(indices)) - link @ link.T)
         self._factor = np.block([[self._factor, np.zeros((old, len(indices)))], [link, corner]])
         residual = covariance(self.pool[indices], self.pool)
+        residual += _LEVEL
         if old:
             residual -= link.astype(np.float32) @ self._projected[:old]
         rows = np.matmul(np.linalg.inv(corner).astype(np.float32), residual, out=self._projected[old:new])
         self.variance -= np.einsum("ij,ij->j", rows, rows)
 
     def mean(self, scores: Array) -> tuple[Array, float]:
-        """The mean at every point, and the signal's scale. A chosen point whose score is NaN is still being measured."""
-        known = ~np.isnan(scores)
-        if not known.all():
-            # It counts as scoring what is expected of it, which moves no mean and leaves no doubt near it.
-            points = self.pool[self.chosen]
-            scores = np.where(known, scores, predict(points[known], scores[known], points))
-        whitened = linalg.solve_triangular(self._factor, scores, lower=True)
-        return whitened.astype(np.float32) @ self._projected[: len(scores)], float(
-            np.sqrt(whitened @ whitened / known.sum())
-        )
+        """The mean at every point, and the signal's scale. A score of NaN is one still being measured."""
+        # Such a point moves no mean, but it leaves no doubt near it, which is what spreads out a batch.
+        known = np.flatnonzero(~np.isnan(scores))
+        gram = self._gram[np.ix_(known, known)] + np.diag(NOISE + _SLOW_NOISE * special.ndtr(scores[known]) ** 2)
+        weights = linalg.cho_solve(linalg.cho_factor(gram), scores[known])
+        # The factor times the projections is the covariance with the pool, so that need not be kept as well.
+        mean = (weights @ self._factor[known]).astype(np.float32) @ self._projected[: len(scores)]
+        return mean, float(np.sqrt(weights @ scores[known] / len(known)))

@@ -13,12 +13,9 @@ from kernelpick.tuner.surrogate.features import Array, Features
 
 Hint = Mapping[Row, float | None]
 
-OPENING = 6
-HINT_WEIGHT = 2.0
-SCALE = 1.0
-# Length scales are fitted again each time the results have grown by this factor, up to `_LAST_FIT` results.
-_REFIT_GROWTH = 1.2
-_LAST_FIT = 100
+# Results to wait for before trusting the model. With hints it starts out knowing something.
+_OPENING, _HINTED_OPENING = 6, 4
+_HINT_WEIGHT = 2.0
 _HINT_POINTS = 200
 
 
@@ -30,11 +27,8 @@ class Ranker:
         self._draw = np.random.default_rng(seed)
         self._features = Features(space.axes)
         self._hints = [hint for hint in map(self._usable, hints) if any(hint.values())]
-        self._points = np.zeros((0, 0), np.float32)
         self._promise: Array | None = None
-        self._posterior: process.Posterior | None = None
-        self._fitted_at = 0
-        self._lengths: Array | float = process.LENGTH
+        self._posterior = process.Posterior(np.zeros((0, 0), np.float32))
 
     def _usable(self, hint: Hint) -> Hint:
         axes = [set(values) for values in self._space.axes.values()]
@@ -47,16 +41,19 @@ class Ranker:
 
     def next_row(self, results: Mapping[int, float], pending: Sequence[int], taken: Collection[int]) -> int:
         """All arguments are places in the space's rows. A failure's result is infinite."""
-        if len(self._points) != len(self._space.rows):
-            self._lay_out()
-        free = np.ones(len(self._points), bool)
+        if len(self._posterior.pool) != len(self._space.rows):
+            self._posterior = process.Posterior(self._lay_out())
+        posterior, chosen = self._posterior, set(self._posterior.chosen)
+        if new := [place for place in (*results, *pending) if place not in chosen]:
+            posterior.choose(new)
+        free = np.ones(len(posterior.pool), bool)
         free[[*taken, *results, *pending]] = False
-        posterior = self._updated_posterior(results, pending)
-        if len(results) < OPENING or min(results.values()) == np.inf:
+        # Results that are all alike, such as all failures, have no order to learn from.
+        if len(results) < (_HINTED_OPENING if self._hints else _OPENING) or len(set(results.values())) == 1:
             return self._opening(posterior, free)
         scores = dict(zip(results, process.normal_scores(np.array(list(results.values()))), strict=True))
         mean, scale = posterior.mean(np.array([scores.get(place, np.nan) for place in posterior.chosen]))
-        spread = (scale if SCALE is None else SCALE) * np.sqrt(np.maximum(posterior.variance, 1e-6))
+        spread = scale * np.sqrt(np.maximum(posterior.variance, 1e-6))
         margin = (min(min(scores.values()), mean[pending].min(initial=np.inf)) - mean) / spread
         improvement = spread * (margin * special.ndtr(margin) + np.exp(-0.5 * margin**2) / np.sqrt(2 * np.pi))
         return int(np.argmax(np.where(free, improvement, -np.inf)))
@@ -68,46 +65,30 @@ class Ranker:
         some = self._draw.choice(np.flatnonzero(free), 4)
         return int(some[np.argmax(posterior.variance[some])])
 
-    def _lay_out(self) -> None:
-        self._points, self._groups = self._features.of(self._space.rows), self._features.groups
+    def _lay_out(self) -> Array:
+        """A point for each row. What the hints expect of the row is one more column."""
+        points = self._features.of(self._space.rows)
         if self._hints:
-            expected = [self._expected_scores(hint) for hint in self._hints]
+            expected = [self._expected_scores(hint, points) for hint in self._hints]
             self._promise = np.average(expected, axis=0, weights=[0.5**place for place in range(len(expected))])
             # The root spreads out the best ranks, which are the ones to tell apart.
-            column = HINT_WEIGHT * np.sqrt(special.ndtr(process.normal_scores(self._promise)))
-            self._points = np.column_stack([self._points, column]).astype(np.float32)
-            self._groups = np.append(self._groups, self._groups.max(initial=-1) + 1)
-        self._posterior = None
+            column = _HINT_WEIGHT * np.sqrt(special.ndtr(process.normal_scores(self._promise)))
+            points = np.column_stack([points, column]).astype(np.float32)
+        return points
 
-    def _expected_scores(self, hint: Hint) -> Array:
+    def _expected_scores(self, hint: Hint, points: Array) -> Array:
         """A hint's score for every row: its own where it has one, and a prediction elsewhere."""
         rows = list(hint)
         scores = process.normal_scores(np.array([hint[row] or np.inf for row in rows]))
         places = np.array([self._space.index.get(row, -1) for row in rows])
-        expected = np.zeros(len(self._points))
+        expected = np.zeros(len(points))
         if (places >= 0).sum() < len(expected):
             order = np.argsort(scores, kind="stable")
             best, rest = order[: _HINT_POINTS // 2], order[_HINT_POINTS // 2 :]
             kept = np.concatenate([best, rest[:: len(rest) * 2 // _HINT_POINTS + 1]])
             # A short list holds only winners, so anything that it leaves out is taken to be worse.
             scores = scores - max(0.0, 2.0 - len(rows) / 8)
-            known = self._features.of([rows[place] for place in kept]) / process.LENGTH
-            expected += process.predict(known, scores[kept], self._points / process.LENGTH)
+            known = self._features.of([rows[place] for place in kept])
+            expected += process.predict(known, scores[kept], points)
         expected[places[places >= 0]] = scores[places >= 0]
         return expected
-
-    def _updated_posterior(self, results: Mapping[int, float], pending: Sequence[int]) -> process.Posterior:
-        if (
-            len(results) >= max(OPENING, self._fitted_at * _REFIT_GROWTH)
-            and self._fitted_at * _REFIT_GROWTH <= _LAST_FIT
-        ):
-            self._fitted_at = len(results)
-            recent = list(results)[-2 * _LAST_FIT :]
-            scores = process.normal_scores(np.array([results[place] for place in recent]))
-            self._lengths, self._posterior = process.fit_lengths(self._points[recent], self._groups, scores), None
-        if self._posterior is None:
-            self._posterior = process.Posterior((self._points / self._lengths).astype(np.float32))
-        chosen = set(self._posterior.chosen)
-        if new := [place for place in (*results, *pending) if place not in chosen]:
-            self._posterior.choose(new)
-        return self._posterior
