@@ -28,6 +28,8 @@ PROBE_ROUNDS = 9
 PROBE_MARGIN = 0.03
 # A quick timing within this factor of the best may yet win a heat.
 _CLOSE = 1.15
+# Bisection stops at a gap of this fraction of the size.
+_RESOLUTION = 32
 
 
 def probes_between(low: int, high: int) -> Iterator[int]:
@@ -132,38 +134,36 @@ class Ranges:
                 self.picks[tokens] = next((candidate for candidate in chosen if candidate in tied), tied[0])
 
     def _join(self, low: int, high: int, until: float) -> None:
-        """Covers the sizes between two decided ones. The upper winner, with the larger tile, takes any in doubt."""
+        """Covers the sizes between two decided ones, narrowing in on the step where their winners differ."""
         below, above = self.picks[low], self.picks[high]
         while below != above and high - low > 1:
-            # The step is most often just after the lower size. If not, halve what is left.
-            if not self._decide_between(low + 1, below, above):
+            if low % 2 and (high - low <= low // _RESOLUTION or time.monotonic() > until):
+                self._fill(low, high)
                 return
-            self._joined.add((low, low + 1))
-            low += 1
-            if self.picks[low] == above or high - low <= 1:
-                break
-            while high - low > max(1, low // 16) and time.monotonic() < until:
-                middle = _roundest_between(low, high)
-                if not self._decide_between(middle, below, above):
-                    return
-                if self.picks[middle] == below:
-                    self._joined.add((low, middle))
-                    low = middle
-                    break
-                self._joined.add((middle, high))
-                high = middle
+            # A step comes just after a round size. If it did not, halve the gap.
+            tokens = _roundest_between(low, high) if low % 2 else low + 1
+            if not (heat := self._bench.heat(tokens, [below, above], PROBE_ROUNDS)):
+                return
+            # A tie goes to whichever is served now, else to the upper winner, which ends the bisection sooner.
+            self.picks[tokens] = judge.acceptable(heat, self._holder(tokens, heat) or above)[0]
+            if self.picks[tokens] == below:
+                self._joined.add((low, tokens))
+                low = tokens
             else:
-                if high - low > 1 and self._bench.heat(low + 1, [above], PROBE_ROUNDS):
-                    self.picks[low + 1] = above
-                    self._joined.add((low + 1, high))
-                return
+                self._joined.add((tokens, high))
+                high = tokens
         self._joined.add((low, high))
 
-    def _decide_between(self, tokens: int, below: Candidate, above: Candidate) -> bool:
-        heat = self._bench.heat(tokens, [below, above], PROBE_ROUNDS)
-        if heat:
-            self.picks[tokens] = judge.acceptable(heat, above)[0]
-        return bool(heat)
+    def _fill(self, low: int, high: int) -> None:
+        """Gives a gap that is not worth halving to the winner that loses less at its two ends."""
+        rivals = [self.picks[high], self.picks[low]]
+        heats = [self._bench.heat(tokens, rivals, PROBE_ROUNDS) for tokens in (low + 1, high - 1)]
+        if passed := [candidate for candidate in rivals if all(candidate in heat for heat in heats)]:
+            pick = min(
+                passed, key=lambda c: max(judge.lead(other, heat[c])[0] for heat in heats for other in heat.values())
+            )
+            self.picks[low + 1] = self.picks[high - 1] = pick
+            self._joined |= {(low, low + 1), (low + 1, high - 1), (high - 1, high)}
 
     def _spans(self) -> Iterator[list[int]]:
         """The decided sizes, grouped into runs that one winner covers."""
