@@ -35,6 +35,7 @@ class Device:
     """Both the runner and the builder. `latency_us` gives None for a wrong result."""
 
     workers = 2
+    restart_s = 0.0
 
     def __init__(
         self, spec, latency_us=staircase, target="mi355x", noise=0.0, drift=0.0, seed=0, builds=None, triton="3.6.0"

@@ -1,6 +1,7 @@
 """Campaigns with real child processes, over candidates that are wrong, or that raise, abort, hang or fault."""
 
 import pytest
+import torch
 
 from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload, tune
@@ -71,6 +72,23 @@ def test_a_campaign_survives_a_device_side_assert_and_a_failed_capture(db):
 @pytest.mark.gpu
 def test_kernels_two_microseconds_apart_rank_correctly(db):
     assert winner(tune_planted(db, "cuda", variants=["close"])) == ("close", {"cost": 3})
+
+
+@pytest.mark.gpu
+def test_events_rank_short_kernels_as_graphs_do():
+    from kernelpick.tuner.worker.timing import GpuTimer
+
+    def sample_us(graphs, cost):
+        timer = GpuTimer(1 << 20, graphs)
+        replay = timer.record(torch.cuda._sleep, [(cost * 2000,)] * 32)
+        return min(timer.sample_us(replay, 32) for _ in range(5))
+
+    stream = torch.cuda.current_stream()
+    try:
+        for graphs in (True, False):
+            assert sample_us(graphs, 3) < sample_us(graphs, 5)
+    finally:
+        torch.cuda.set_stream(stream)
 
 
 def test_in_place_inputs_start_fresh_for_every_check(db, device):

@@ -14,6 +14,7 @@ from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Subject
 from kernelpick.store import Store
 from kernelpick.tuner import Workload, judge
+from kernelpick.tuner.process import OutOfTime
 from kernelpick.tuner.ranges import probes_between
 from tests.simulated import Device, staircase, tiled_op
 
@@ -206,3 +207,50 @@ def test_probes_are_few_and_lie_between(low, high):
     assert probes == sorted(set(probes))
     assert all(low < tokens < high for tokens in probes)
     assert len(probes) <= 100
+
+
+def best_between(config, shape):
+    best = 16 if shape["tokens"] <= 16 else 64 if shape["tokens"] >= 64 else 32
+    return 10 if config["tile"] == best else 60
+
+
+def test_a_rushed_run_does_not_undo_the_ranges_of_a_thorough_one(db):
+    device = Device(tiled_op(), best_between)
+    thorough = device.tune(db, [16, 64])
+    assert {choice.config["tile"] for choice in served(db, device, range(17, 64))} == {32}
+    assert Device(tiled_op(), best_between).tune(db, [16, 64], budget="1ms").snapshot == thorough.snapshot
+
+
+def test_without_time_to_probe_the_sizes_between_are_no_slower_than_the_default(db):
+    device = Device(tiled_op(tile=[32, 16, 64]), best_between)
+    device.tune(db, [16])
+    device.tune(f"{db}2", [64])
+    with Store(db) as store, Store(f"{db}2") as other:
+        (subject,) = store.subjects("tiled")
+        store.add_trials(1, subject, other.trials(subject))
+    device.tune(db, [16, 64], budget="1ms")
+    assert {choice.config["tile"] for choice in served(db, device, range(17, 64))} == {32}
+
+
+def test_a_range_is_not_published_before_its_odd_size_is_checked(db):
+    device = Device(tiled_op(tile=[16]))
+    heat = device.heat
+
+    def out_of_time_at_odd_sizes(op, candidates, shape, rounds, deadline):
+        if shape["tokens"] % 2:
+            raise OutOfTime
+        return heat(op, candidates, shape, rounds, deadline)
+
+    device.heat = out_of_time_at_odd_sizes
+    device.tune(db, [16, 32])
+    assert [choice.match for choice in served(db, device, [16, 20, 32])] == ["exact", "near", "exact"]
+
+
+def test_another_campaigns_pass_does_not_erase_a_wrong_result(db):
+    device = Device(tiled_op(), lambda c, s: None if c["tile"] == 64 else 10)
+    device.tune(db, [7])
+    with Store(db) as store:
+        (subject,) = store.subjects("tiled")
+        wrong = next(trial for trial in store.trials(subject) if trial.status == "incorrect")
+        store.add_trials(1, subject, [replace(wrong, tokens=8, status="ok", samples_us=(1.0,))])
+    assert winners(Device(tiled_op(), lambda c, s: 1 if c["tile"] == 64 else 10).tune(db, [8])) == [{"tile": 16}] * 2

@@ -46,7 +46,8 @@ class Ledger:
         if trial.status != "ok":
             self.failures[trial.candidate] = trial
             return
-        self.failures.pop(trial.candidate, None)  # It was tried again, and passed.
+        if trial.candidate in self.failures and self.failures[trial.candidate].status != "incorrect":
+            del self.failures[trial.candidate]  # It was tried again, and passed.
         if trial.stage == "final":
             self._heats[trial.tokens].setdefault(trial.heat, {})[trial.candidate] = trial
         else:

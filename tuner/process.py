@@ -121,12 +121,12 @@ class Child:
     def _receive(self, timeout_s: float, deadline: float | None) -> Any:
         note, heard = None, time.monotonic()
         while True:
+            if self.cancelled.is_set() or (deadline is not None and time.monotonic() > deadline):
+                self.stop()
+                raise OutOfTime
             if not self._connection.poll(_POLL_S):
                 if time.monotonic() - heard > timeout_s:
                     raise self._lose("timeout", f"no answer within the timeout of {timeout_s:g} s", note)
-                if self.cancelled.is_set() or (deadline is not None and time.monotonic() > deadline):
-                    self.stop()
-                    raise OutOfTime
                 continue
             try:
                 kind, payload = self._connection.recv()

@@ -24,6 +24,8 @@ from kernelpick.tuner.process import OutOfTime
 FINALISTS = ((4, 2.0), (10, 1.07))
 CONTENDERS = 5  # From each of the tuned sizes on either side of a probe.
 PROBE_ROUNDS = 9
+_LEAST_ROUNDS = 5
+_LEAST_SAMPLE_US = 1000
 # Between the tuned sizes, a new winner must gain this much: each is one more kernel to compile when an engine starts.
 PROBE_MARGIN = 0.03
 # A quick timing within this factor of the best may yet win a heat.
@@ -58,6 +60,7 @@ class Ranges:
         self.finals: dict[int, judge.Heat] = {}
         self.picks: dict[int, Candidate] = {}
         self._joined: set[tuple[int, int]] = set()
+        self._odd_checks: dict[int, Candidate] = {}
 
     def settle(self, probe_until: float) -> list[Winner]:
         """Decides all that the bench's deadline allows. Probing and bisection also stop at `probe_until`."""
@@ -67,8 +70,7 @@ class Ranges:
                 self.finals, self.picks, self._joined = {}, {}, set()
                 self._decide_tuned_sizes()
                 self._probe(probe_until)
-                for low, high in itertools.pairwise(sorted(self.picks)):
-                    self._join(low, high, probe_until)
+                self._join(probe_until)
                 self._check_odd_sizes()
                 # A pick that failed at a later size is out everywhere. The heats are kept, so starting over is cheap.
                 if not (set(self._ledger.failures) - failures) & set(self.picks.values()):
@@ -111,9 +113,17 @@ class Ranges:
             leaders = [c for size in sizes for c in self._close(size)[:1]]
             finalists = [c for count, factor in FINALISTS for c in self._close(tokens, factor=factor)[:count]]
             finalists += self._close(tokens, leaders)[:2]
-            heat = self._bench.heat(tokens, [*self._bench.standing(tokens), *finalists], judge.ROUNDS)
+            entrants = list(dict.fromkeys([*self._bench.standing(tokens), *finalists]))
+            heat = self._bench.heat(tokens, entrants, self._rounds(tokens, entrants, len(sizes) - len(self.finals)))
             if tokens in self._bench.skipped or all(candidate in heat for candidate in finalists):
                 return heat
+
+    def _rounds(self, tokens: int, entrants: Sequence[Candidate], sizes_left: int) -> int:
+        """Fewer where a whole final would not fit. The noise then counts for more against a challenger."""
+        times = self._ledger.latencies_us(tokens)
+        round_s = 1e-6 * sum(max(times.get(candidate, 0), _LEAST_SAMPLE_US) for candidate in entrants)
+        fitting = 0.5 * (self._bench.deadline - time.monotonic()) / sizes_left / round_s
+        return int(min(judge.ROUNDS, max(_LEAST_ROUNDS, fitting)))
 
     def _probe(self, until: float) -> None:
         probes = [
@@ -121,8 +131,9 @@ class Ranges:
         ]
         # Coarse to fine, so that a budget that ends early leaves even gaps.
         for tokens, low, high in sorted(probes, key=lambda probe: (probe[0] // (probe[0] & -probe[0]), probe[0])):
-            if time.monotonic() > until:
-                return
+            # A size that an earlier run probed costs little, and leaving it out would coarsen that run's ranges.
+            if time.monotonic() > until and not self._ledger.timed[tokens]:
+                continue
             decided = sorted(self.picks, key=lambda size: (max(size / tokens, tokens / size), -size))
             chosen = list(dict.fromkeys(self.picks[size] for size in decided))
             contenders = [c for size in (high, low) for c in list(self._ledger.latencies_us(size))[:CONTENDERS]]
@@ -133,37 +144,37 @@ class Ranges:
                 tied = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)
                 self.picks[tokens] = next((candidate for candidate in chosen if candidate in tied), tied[0])
 
-    def _join(self, low: int, high: int, until: float) -> None:
-        """Covers the sizes between two decided ones, narrowing in on the step where their winners differ."""
-        below, above = self.picks[low], self.picks[high]
-        while below != above and high - low > 1:
-            if low % 2 and (high - low <= low // _RESOLUTION or time.monotonic() > until):
+    def _join(self, until: float) -> None:
+        """Covers the sizes between the decided ones, narrowing in on each step where the winners differ."""
+        gaps = list(itertools.pairwise(sorted(self.picks)))
+        # What needs no timing goes first, in case the deadline comes.
+        gaps.sort(key=lambda gap: self.picks[gap[0]] == self.picks[gap[1]])
+        while gaps:
+            low, high = gaps.pop()
+            below, above = self.picks[low], self.picks[high]
+            if below == above or high - low == 1:
+                self._joined.add((low, high))
+            elif low % 2 and (high - low <= low // _RESOLUTION or time.monotonic() > until):
                 self._fill(low, high)
-                return
-            # A step comes just after a round size. If it did not, halve the gap.
-            tokens = _roundest_between(low, high) if low % 2 else low + 1
-            if not (heat := self._bench.heat(tokens, [below, above], PROBE_ROUNDS)):
-                return
-            # A tie goes to whichever is served now, else to the upper winner, which ends the bisection sooner.
-            self.picks[tokens] = judge.acceptable(heat, self._holder(tokens, heat) or above)[0]
-            if self.picks[tokens] == below:
-                self._joined.add((low, tokens))
-                low = tokens
             else:
-                self._joined.add((tokens, high))
-                high = tokens
-        self._joined.add((low, high))
+                # A step comes just after a round size. If it did not, halve the gap.
+                tokens = _roundest_between(low, high) if low % 2 else low + 1
+                if heat := self._bench.heat(tokens, [below, above, *self._bench.standing(tokens)[:2]], PROBE_ROUNDS):
+                    tied = judge.acceptable(heat, self._holder(tokens, heat))
+                    self.picks[tokens] = next(c for c in (above, below, *tied) if c in tied)
+                    gaps += (tokens, high), (low, tokens)
 
     def _fill(self, low: int, high: int) -> None:
-        """Gives a gap that is not worth halving to the winner that loses less at its two ends."""
-        rivals = [self.picks[high], self.picks[low]]
-        heats = [self._bench.heat(tokens, rivals, PROBE_ROUNDS) for tokens in (low + 1, high - 1)]
+        """Gives a gap that is not worth halving to the one that loses least at its two ends."""
+        ends = (low + 1, high - 1)
+        rivals = [self.picks[high], self.picks[low], *(c for tokens in ends for c in self._bench.standing(tokens)[:2])]
+        heats = [self._bench.heat(tokens, rivals, PROBE_ROUNDS) for tokens in ends]
         if passed := [candidate for candidate in rivals if all(candidate in heat for heat in heats)]:
             pick = min(
                 passed, key=lambda c: max(judge.lead(other, heat[c])[0] for heat in heats for other in heat.values())
             )
-            self.picks[low + 1] = self.picks[high - 1] = pick
-            self._joined |= {(low, low + 1), (low + 1, high - 1), (high - 1, high)}
+            self.picks |= dict.fromkeys(ends, pick)
+            self._joined |= {(low, ends[0]), ends, (ends[1], high)}
 
     def _spans(self) -> Iterator[list[int]]:
         """The decided sizes, grouped into runs that one winner covers."""
@@ -176,21 +187,28 @@ class Ranges:
         if span:
             yield span
 
-    def _check_odd_sizes(self) -> None:
+    def _lacks_odd_check(self, span: Sequence[int]) -> bool:
         """No tile divides an odd size above 1, so a winner that mishandles a partial tile fails there."""
-        for span in self._spans():
-            if span[-1] - span[0] > 1 and not any(tokens % 2 and tokens > 1 for tokens in span):
-                odd = span[-1] - 1
-                if not self._bench.heat(odd, [self.picks[span[0]]], 1):
-                    self._joined -= set(itertools.pairwise(span))
+        checked = [
+            *span,
+            *(t for t, pick in self._odd_checks.items() if span[0] < t < span[-1] and pick == self.picks[span[0]]),
+        ]
+        return span[-1] - span[0] > 1 and not any(tokens % 2 and tokens > 1 for tokens in checked)
+
+    def _check_odd_sizes(self) -> None:
+        for span in filter(self._lacks_odd_check, self._spans()):
+            odd, pick = span[-1] - 1, self.picks[span[0]]
+            if self._bench.heat(odd, [pick], 1):
+                self._odd_checks[odd] = pick
 
     def _winners(self) -> list[Winner]:
         winners = []
-        for span in self._spans():
-            pick = self.picks[span[0]]
-            if pick not in self._ledger.failures:
+        for whole in self._spans():
+            pick = self.picks[whole[0]]
+            if pick in self._ledger.failures:
+                continue
+            source = self._ledger.spec.variants[pick.variant].source
+            for span in [[tokens] for tokens in whole] if self._lacks_odd_check(whole) else [whole]:
                 latencies = {t: round(statistics.median(self.finals[t][pick]), 3) for t in span if t in self.finals}
-                winners.append(
-                    Winner(span[0], span[-1], pick, self._ledger.spec.variants[pick.variant].source, latencies)
-                )
+                winners.append(Winner(span[0], span[-1], pick, source, latencies))
         return winners

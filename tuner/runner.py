@@ -40,7 +40,10 @@ class Runner:
         for graphs in (True, False):
             # ROCm's libraries start threads on import, and HIP has been reported to fail in forked children.
             self._child = Child("measurer", (modules, use_gpu, graphs), environment, fresh=is_hip)
+            began = time.monotonic()
             self._child.start()
+            # What replacing the child costs beyond a fork.
+            self.restart_s = time.monotonic() - began if is_hip else 0.0
             try:
                 self.machine: Machine = self._child.call("describe", timeout_s=START_TIMEOUT_S)
                 break
@@ -51,6 +54,8 @@ class Runner:
             except BaseException:
                 self._child.stop()
                 raise
+        if choice is None and self.machine.target.backend == "cpu" and (is_hip or Path("/dev/nvidiactl").exists()):
+            _log.warning("this machine has a GPU that torch cannot use, so the target is cpu. Run `kernelpick doctor`")
 
     def close(self) -> None:
         self._child.stop()

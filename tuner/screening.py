@@ -21,7 +21,7 @@ from kernelpick.store import Store
 from kernelpick.tuner.builder import Builder, core_count
 from kernelpick.tuner.ledger import Ledger
 from kernelpick.tuner.plan import FamilyPlan
-from kernelpick.tuner.space import FamilySpace
+from kernelpick.tuner.space import MAX_ENUMERATED, FamilySpace
 
 # Every built-in op's defaults are compiled for these.
 ARCHITECTURES = ("gfx950", "gfx942", "sm_90")
@@ -81,7 +81,7 @@ def candidates_of(plan: FamilyPlan, target: Target, seed: int) -> dict[Candidate
     found: dict[Candidate, int] = {}
     for tokens in plan.sizes:
         found.setdefault(plan.spec.default(plan.shape(tokens), target), tokens)
-    space = FamilySpace(plan, target, seed)
+    space = FamilySpace(plan, target, seed, MAX_ENUMERATED)
     rows = {row: tokens for tokens in reversed(plan.sizes) for row in space.at(tokens).rows}
     shuffled = random.Random(seed).sample(list(rows), len(rows))
     turns = itertools.zip_longest(*([row for row in shuffled if row[0] == variant] for variant in plan.variants))

@@ -18,7 +18,8 @@ from kernelpick.tuner.plan import FamilyPlan
 
 Row = tuple[Any, ...]
 # A variant with more combinations than this is sampled, and the sample grows around what does well.
-MAX_ENUMERATED = 100_000
+MAX_ENUMERATED = 250_000
+_DRAWS = 100_000
 MAX_ROWS = 20_000
 
 
@@ -67,7 +68,8 @@ def ordered(values: Iterable[Any]) -> list[Any]:
 class FamilySpace:
     """A family's candidates on a target. The first column is the variant; the rest are all variants' parameters."""
 
-    def __init__(self, plan: FamilyPlan, target: Target, seed: int) -> None:
+    def __init__(self, plan: FamilyPlan, target: Target, seed: int, max_rows: int = MAX_ROWS) -> None:
+        self._max_rows = max_rows
         self._scope = {**target.facts, **plan.family}
         self._spaces: dict[str, dict[str, list[Any]]] = {}
         self._rules: dict[str, list[tuple[Rule, Rule]]] = {}
@@ -98,12 +100,12 @@ class FamilySpace:
         combinations: Iterable[Row] = itertools.product(*space.values())
         if math.prod(map(len, space.values())) > MAX_ENUMERATED:
             self._whole = False
-            combinations = dict.fromkeys(tuple(map(draw.choice, space.values())) for _ in range(MAX_ENUMERATED))
+            combinations = dict.fromkeys(tuple(map(draw.choice, space.values())) for _ in range(_DRAWS))
         scopes = ({**self._scope, **dict(zip(space, values, strict=True))} for values in combinations)
         kept = [scope for scope in scopes if rules[0].holds(scope) and rules[1].holds(scope)]
-        if len(kept) > MAX_ROWS:
+        if len(kept) > self._max_rows:
             self._whole = False
-            kept = draw.sample(kept, MAX_ROWS)
+            kept = draw.sample(kept, self._max_rows)
         return [((variant, *map(scope.get, self._params)), scope) for scope in kept]
 
     def at(self, tokens: int) -> Space:

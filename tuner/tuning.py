@@ -113,7 +113,7 @@ def run_campaign(
             bench, left_s = benches[index], end - time.monotonic()
             if left_s > 0 or not results:
                 slot_s = min(left_s, max(_LEAST_SLOT_S, left_s * waiting[index] / sum(waiting.values())))
-                results[index] = tune_family(bench, campaign, store, served, slot_s, end + GRACE_S)
+                results[index] = tune_family(bench, campaign, store, served, slot_s, end + GRACE_S + runner.restart_s)
             else:
                 results[index] = family_result(bench, {}, [], (0, None))
             del waiting[index]

@@ -16,8 +16,8 @@ from kernelpick.tuner.worker.check import Arguments, copy_of
 MAX_CALLS = 128
 # A cache does not evict strictly by age, so one pass of its own size leaves some lines behind.
 CACHE_MULTIPLE = 4
-_EVENTS_HOST_CYCLES = 100_000  # For each call that is queued without a graph: about 50 us.
-_GRAPH_HOST_CYCLES = 200_000
+_CYCLES_PER_US = 2500  # No GPU's clock is faster, so a wait is never shorter than meant.
+_GRAPH_HOST_US = 80
 
 Replay = Callable[[], object]
 Call = tuple[Any, ...]
@@ -110,10 +110,11 @@ class GpuTimer(Timer):
 
     def sample_us(self, replay: Replay, calls: int) -> float:
         start, end = self._events
+        host_us = _GRAPH_HOST_US + (0 if self.mode == "graph" else 2 * super().sample_us(replay, 1))
         # The flush reads. One that wrote would leave dirty lines for the timed kernels to write back.
         self._flush.sum()
         # The device waits here while the host queues the work, so that no host time is inside the events.
-        torch.cuda._sleep(_GRAPH_HOST_CYCLES if self.mode == "graph" else _EVENTS_HOST_CYCLES * calls)
+        torch.cuda._sleep(int(host_us * _CYCLES_PER_US))
         start.record()
         replay()
         end.record()
