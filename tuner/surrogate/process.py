@@ -9,9 +9,8 @@ from kernelpick.tuner.surrogate.features import Array
 
 NOISE = 0.01
 # One length for all columns: fitting one for each to a few dozen results costs time and finds nothing faster.
-LENGTH = 2.0
-# The variance of a level that all points share. Results gather where it is fast, so their mean is not the pool's.
-_LEVEL = 1.0
+# It is long beside the unit range of a parameter, so that trends carry across the space.
+LENGTH = 4.0
 # The extra noise of the slowest result. Spills and failures are cliffs, and a close fit to them bends the rest.
 _SLOW_NOISE = 0.3
 
@@ -55,7 +54,7 @@ class Posterior:
     def __init__(self, pool: Array) -> None:
         self.pool = pool
         self.chosen: list[int] = []
-        self.variance = np.full(len(pool), 1 + _LEVEL, np.float32)
+        self.variance = np.ones(len(pool), np.float32)
         self._gram = np.zeros((0, 0))
         self._factor = np.zeros((0, 0))
         self._projected = np.zeros((0, len(pool)), np.float32)
@@ -68,13 +67,12 @@ class Posterior:
             )
         self.chosen += indices
         points = self.pool[self.chosen].astype(float)
-        across = covariance(points, points[old:]) + _LEVEL
+        across = covariance(points, points[old:])
         self._gram = np.block([[self._gram, across[:old]], [across.T]])
         link = linalg.solve_triangular(self._factor, across[:old], lower=True).T if old else across[:0].T
         corner = np.linalg.cholesky(across[old:] + NOISE * np.eye(len(indices)) - link @ link.T)
         self._factor = np.block([[self._factor, np.zeros((old, len(indices)))], [link, corner]])
         residual = covariance(self.pool[indices], self.pool)
-        residual += _LEVEL
         if old:
             residual -= link.astype(np.float32) @ self._projected[:old]
         rows = np.matmul(np.linalg.inv(corner).astype(np.float32), residual, out=self._projected[old:new])
