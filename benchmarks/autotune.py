@@ -30,7 +30,7 @@ from kernelpick.tuner.space import FamilySpace
 
 TOKENS = [16, 64, 256, 1024]
 SPACE = {
-    "block_m": [16, 32, 64, 128, 256],
+    "block_m": [16, 32, 64, 128],
     "block_n": [32, 64, 128, 256],
     "block_k": [32, 64, 128],
     "num_warps": [4, 8],

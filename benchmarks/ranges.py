@@ -78,7 +78,7 @@ def compare_between(db: Path, winners: dict[int, Candidate], sizes: list[int], b
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="of the unlisted token counts")
-    parser.add_argument("--budget", default="100s", help="of the search at the unlisted token counts")
+    parser.add_argument("--budget", default="80s", help="of the search at the unlisted token counts")
     parser.add_argument("--keep", type=Path, help="a folder to leave the databases in")
     options = parser.parse_args()
     require_gpu()

@@ -116,12 +116,18 @@ def _offers(
 
 def _too_far(offer: _Offer, spec: OpSpec, shape: Values, target: Target) -> str | None:
     """A winner is stretched far only while the op's own defaults see no reason to change kernel."""
+    winner = offer.winner
+    if shape["tokens"] > winner.high and spec.variants[winner.candidate.variant].compiles:
+        # A fixed tile may fall off a step just past its last size. A library picks a kernel for the size itself.
+        default = next(spec.legal_defaults(shape, target), None)
+        if default and not spec.variants[default.variant].compiles:
+            return f"ends below tokens={shape['tokens']}, where the default {default.variant} is the safer guess"
     if offer.distance <= NEAR_FACTOR:
         return None
-    edge = min(max(shape["tokens"], offer.winner.low), offer.winner.high)
+    edge = min(max(shape["tokens"], winner.low), winner.high)
     here, there = (next(spec.legal_defaults(s, target), None) for s in (shape, {**shape, "tokens": edge}))
     # The baseline suits every size, so that it is the default at both says nothing about a GPU kernel.
-    alike = here == there and (here is None or here.variant == offer.winner.candidate.variant)
+    alike = here == there and (here is None or here.variant == winner.candidate.variant)
     return None if alike else f"is too far from tokens={shape['tokens']} to suit it"
 
 

@@ -12,7 +12,7 @@ from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import Default, Param
 from kernelpick.core.target import parse_target
 from kernelpick.core.winners import CompiledDefault
-from tests.toy import ROWS, TOY, candidate, promotion, snapshot, winner, with_variant, without_variant
+from tests.toy import ROWS, TILES, TOY, candidate, promotion, snapshot, winner, with_variant, without_variant
 
 WINNERS = winner(2, 8), winner(32, 128, "tiles", us=9.0, tile=64)
 TUNED = snapshot(promotion("mi355x", *WINNERS))
@@ -258,3 +258,10 @@ def test_every_answer_is_legal_rightly_labelled_and_independent_of_row_order(row
             latency_us = covering[0].latency_us.get(tokens) if covering else None
             assert choice.latency_us == latency_us
             assert choice.match == ("exact" if latency_us else "range" if covering else "near")
+
+
+def test_a_compiled_winner_is_not_stretched_up_where_a_library_is_the_default():
+    spec = replace(with_variant(TILES, compiles=True), defaults=[Default("plain", {})])
+    tuned = snapshot(promotion("mi355x", winner(32, 64, "tiles", tile=16)))
+    choices = [lookup(tuned, spec, parse_target("mi355x"), {"tokens": t, "hidden": 1024}) for t in (31, 64, 65)]
+    assert [(c.match, c.variant) for c in choices] == [("near", "tiles"), ("exact", "tiles"), ("default", "plain")]

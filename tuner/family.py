@@ -20,7 +20,7 @@ from kernelpick.tuner.search import Search
 from kernelpick.tuner.space import FamilySpace
 
 # Of a family's time: the search may run to the first mark, and the probing between sizes to the second.
-SEARCH_UNTIL = 0.7
+SEARCH_UNTIL = 0.6
 PROBE_UNTIL = 0.92
 
 

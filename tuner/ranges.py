@@ -112,7 +112,7 @@ class Ranges:
         while True:
             leaders = [c for size in sizes for c in self._close(size)[:1]]
             finalists = [c for count, factor in FINALISTS for c in self._close(tokens, factor=factor)[:count]]
-            finalists += self._close(tokens, leaders)[:2]
+            finalists += self._close(tokens, leaders, factor=1.5)[:3]
             entrants = list(dict.fromkeys([*self._bench.standing(tokens), *finalists]))
             heat = self._bench.heat(tokens, entrants, self._rounds(tokens, entrants, len(sizes) - len(self.finals)))
             if tokens in self._bench.skipped or all(candidate in heat for candidate in finalists):
@@ -139,7 +139,9 @@ class Ranges:
             contenders = [c for size in (high, low) for c in list(self._ledger.latencies_us(size))[:CONTENDERS]]
             for candidate in dict.fromkeys([*chosen[:4], *contenders, *self._bench.standing(tokens)]):
                 self._bench.measure(candidate, [tokens])
-            entrants = [*self._bench.standing(tokens)[:2], *self._close(tokens)[:2], *self._close(tokens, chosen)[:2]]
+            # The nearest winners always enter, so that one disturbed quick timing does not add a winner.
+            entrants = [*self._bench.standing(tokens)[:2], *chosen[:2]]
+            entrants += [*self._close(tokens)[:2], *self._close(tokens, chosen)[:2]]
             if heat := self._bench.heat(tokens, entrants, PROBE_ROUNDS):
                 tied = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)
                 self.picks[tokens] = next((candidate for candidate in chosen if candidate in tied), tied[0])

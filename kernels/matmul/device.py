@@ -30,21 +30,21 @@ def matmul_tiles(
     mask_n = tl.full((BLOCK_N,), True, tl.int1) if N % BLOCK_N == 0 else off_n < N - pid_n * BLOCK_N
     STEPS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
     start_k = split * (STEPS * BLOCK_K) if SPLITS > 1 else 0
-    # Rows past the edge read the tile's first row and are never stored. Masking their loads is slower on Hopper.
-    row_m, row_n = tl.where(mask_m, off_m, 0), tl.where(mask_n, off_n, 0)
     # Only a tile's corner needs 64 bits. Offsets inside it stay 32-bit, which saves registers.
-    x_ptrs = X + (start_m * stride_xm + start_k) + (row_m[:, None] * stride_xm + off_k[None, :])
-    w_ptrs = W + (start_n * stride_wn + start_k) + (row_n[:, None] * stride_wn + off_k[None, :])
+    x_ptrs = X + (start_m * stride_xm + start_k) + (off_m[:, None] * stride_xm + off_k[None, :])
+    w_ptrs = W + (start_n * stride_wn + start_k) + (off_n[:, None] * stride_wn + off_k[None, :])
 
     # Hopper's warp-group instruction wants 64 rows in its first operand. With few tokens the weights have them.
     WEIGHTS_FIRST: tl.constexpr = BLOCK_M < 64 and BLOCK_M <= BLOCK_N
     acc = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHTS_FIRST else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(STEPS):
-        if K % (BLOCK_K * SPLITS) == 0:
-            x, w = tl.load(x_ptrs), tl.load(w_ptrs)
-        else:
+        # Rows past the edge are masked. Pointing them all at one valid row is up to half as slow again on an H100.
+        mask_x, mask_w = mask_m[:, None], mask_n[:, None]
+        if K % (BLOCK_K * SPLITS) != 0:
             mask_k = (off_k < K - start_k - step * BLOCK_K)[None, :]
-            x, w = tl.load(x_ptrs, mask=mask_k, other=0.0), tl.load(w_ptrs, mask=mask_k, other=0.0)
+            mask_x, mask_w = mask_x & mask_k, mask_w & mask_k
+        x = tl.load(x_ptrs, mask=mask_x, other=0.0)
+        w = tl.load(w_ptrs, mask=mask_w, other=0.0)
         acc = tl.dot(w, x.T, acc) if WEIGHTS_FIRST else tl.dot(x, w.T, acc)
         x_ptrs += BLOCK_K
         w_ptrs += BLOCK_K
