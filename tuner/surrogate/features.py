@@ -20,10 +20,18 @@ class Features:
         self._codes = [{value: code for code, value in enumerate(values)} for values in axes.values()]
         self._blocks = [(axis, block) for axis, values in enumerate(axes.values()) for block in _blocks(values)]
 
+    def unaligned(self, row: Row) -> int:
+        """How many of the row's sizes are not powers of two."""
+        return sum(len(codes) > 2 and not _is_aligned(value) for codes, value in zip(self._codes, row, strict=True))
+
     def of(self, rows: Sequence[Row]) -> Array:
         codes = [np.array([lookup[row[axis]] for row in rows], int) for axis, lookup in enumerate(self._codes)]
         columns = [block[codes[axis]] for axis, block in self._blocks]
         return np.hstack([np.zeros((len(rows), 0)), *columns]).astype(np.float32)
+
+
+def _is_aligned(value: Any) -> bool:
+    return value is None or isinstance(value, str) or (value == int(value) and int(value) & (int(value) - 1) == 0)
 
 
 def _blocks(values: Sequence[Any]) -> list[Array]:
@@ -41,7 +49,7 @@ def _blocks(values: Sequence[Any]) -> list[Array]:
     # An absent parameter sits in the middle: its variant already sets such a row apart.
     blocks = [np.vstack([place, *[place.mean(0)] * (len(values) - len(present))])]
     # Warps, cache lines and banks come in powers of two, so a size that is one is a kind of its own.
-    aligned = [value is None or (value == int(value) and int(value) & (int(value) - 1) == 0) for value in values]
+    aligned = [_is_aligned(value) for value in values]
     if len(present) > 2 and 0 < sum(aligned) < len(values):
         blocks.append(np.array(aligned, float)[:, None])
     return blocks

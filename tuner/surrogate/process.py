@@ -10,9 +10,10 @@ from kernelpick.tuner.surrogate.features import Array
 NOISE = 0.01
 # One length for all columns: fitting one for each to a few dozen results costs time and finds nothing faster.
 # It is long beside the unit range of a parameter, so that trends carry across the space.
-LENGTH = 4.0
+LENGTH = 3.0
 # The extra noise of the slowest result. Spills and failures are cliffs, and a close fit to them bends the rest.
 _SLOW_NOISE = 0.3
+_LOG_SHARE = 0.3
 
 
 def normal_scores(times: Array) -> Array:
@@ -20,6 +21,14 @@ def normal_scores(times: Array) -> Array:
     ordered = np.sort(times)
     ranks = (np.searchsorted(ordered, times, "left") + np.searchsorted(ordered, times, "right")) / 2
     scores: Array = special.ndtri(ranks / len(times))
+    return scores
+
+
+def merit(times: Array) -> Array:
+    """Mostly ranks, with some of the log time: ranks alone hide which steps are cliffs. Needs one finite time."""
+    logs = np.log(times)
+    logs = np.minimum(logs, np.quantile(logs[np.isfinite(logs)], 0.75))
+    scores: Array = (1 - _LOG_SHARE) * normal_scores(times) + _LOG_SHARE * (logs - logs.mean()) / (logs.std() + 1e-9)
     return scores
 
 

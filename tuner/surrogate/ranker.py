@@ -15,7 +15,9 @@ Hint = Mapping[Row, float | None]
 
 # Results to wait for before trusting the model. With hints it starts out knowing something.
 _OPENING, _HINTED_OPENING = 6, 4
-_HINT_WEIGHT = 2.0
+# A smooth model underrates what it has not seen, as the optimum is often a narrow peak. Hints know of such peaks.
+_DOUBT = 2.0
+_HINT_WEIGHT = 3.0
 _HINT_POINTS = 200
 
 
@@ -51,9 +53,9 @@ class Ranker:
         # Results that are all alike, such as all failures, have no order to learn from.
         if len(results) < (_HINTED_OPENING if self._hints else _OPENING) or len(set(results.values())) == 1:
             return self._opening(posterior, free)
-        scores = dict(zip(results, process.normal_scores(np.array(list(results.values()))), strict=True))
+        scores = dict(zip(results, process.merit(np.array(list(results.values()))), strict=True))
         mean, scale = posterior.mean(np.array([scores.get(place, np.nan) for place in posterior.chosen]))
-        spread = scale * np.sqrt(np.maximum(posterior.variance, 1e-6))
+        spread = (1 if self._hints else _DOUBT) * scale * np.sqrt(np.maximum(posterior.variance, 1e-6))
         margin = (min(min(scores.values()), mean[pending].min(initial=np.inf)) - mean) / spread
         improvement = spread * (margin * special.ndtr(margin) + np.exp(-0.5 * margin**2) / np.sqrt(2 * np.pi))
         return int(np.argmax(np.where(free, improvement, -np.inf)))
@@ -62,8 +64,10 @@ class Ranker:
         """Before there is enough to learn from: the hints' favourites in turn with rows unlike any chosen so far."""
         if self._promise is not None and len(posterior.chosen) % 2 == 0:
             return int(np.argmin(np.where(free, self._promise, np.inf)))
-        some = self._draw.choice(np.flatnonzero(free), 4)
-        return int(some[np.argmax(posterior.variance[some])])
+        # Sizes that are powers of two come first: they fill whole warps and cache lines.
+        some = self._draw.choice(np.flatnonzero(free), 8)
+        unaligned = [self._features.unaligned(self._space.rows[place]) for place in some]
+        return int(some[np.argmax(posterior.variance[some] - unaligned)])
 
     def _lay_out(self) -> Array:
         """A point for each row. What the hints expect of the row is one more column."""
