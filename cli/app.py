@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -44,6 +45,8 @@ def _root(
 
 def main() -> None:
     """Exits 0 on success, 2 for bad input and 1 otherwise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's name for a campaign may not fit the locale.
     try:
         app(prog_name="kernelpick")
     except KernelpickError as error:

@@ -59,8 +59,8 @@ def selftest(
     require("tuner")
     from kernelpick.tuner import selftest as checker
 
-    if not output.absolute().parent.is_dir():
-        raise InputError(f"cannot write {output}: its folder does not exist. Name another file with -o")
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise InputError(f"cannot write {output}: name a file in an existing folder with -o")
     with progress_bar() as show:
         report = checker.selftest(modules or (), devices, samples, lambda n, of: show(n / of, f"{n} of {of} checked"))
     report["machine"] = _machine_report()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelpick.cli.common import Db, Json, Modules, console, database, print_json, require, table
+from kernelpick.cli.common import Db, Json, Modules, console, database, note, print_json, require, table
 from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune import Budget, CampaignFile, read_campaign
 from kernelpick.core.errors import InputError
@@ -61,6 +61,8 @@ def screen(
             else [(p, screening.candidates_of(p, gpu, campaign.seed)) for p in plans]
         )
         total = sum(len(candidates) for _, candidates in work)
+        if not total:
+            raise InputError(f"no Triton variant in this campaign supports its shapes on {gpu}; see `kernelpick ops`")
         work = [(plan, dict(itertools.islice(candidates.items(), limit))) for plan, candidates in work]
         with Store(database(db)) as store, progress_bar() as show:
             rows = screening.screen(
@@ -77,6 +79,11 @@ def screen(
             f"\n{len(rows)} of {total} candidates compiled for {gpu.arch} by Triton {tools.triton}, "
             f"none run: {counts or 'none'}"
         )
+    if len(rows) < sum(len(candidates) for _, candidates in work):
+        note("the budget ended; the same command goes on from here")
+    if rows and all(row["status"] == "compile_error" for row in rows):
+        note(f"error: nothing compiled. Triton {tools.triton} may not know {gpu.arch}")
+        raise typer.Exit(1)
 
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:

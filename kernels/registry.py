@@ -38,7 +38,7 @@ def find_ops(modules: Sequence[str] = ()) -> dict[str, Op]:
     for name in (*installed, *modules):
         try:
             module = _import(name)
-        except Exception as error:  # noqa: BLE001 - the user's code may raise anything.
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code may raise anything.
             raise InputError(f"cannot load ops from {name}: {type(error).__name__}: {error}") from None
         if not (defined := _ops_in(module)):
             raise InputError(f"{name} defines no op; assign a kernelpick.kernels.Op to a name at its top level")

@@ -51,7 +51,7 @@ def test_candidates_are_recorded_with_what_they_need_and_not_compiled_again(db, 
 
 @pytest.mark.parametrize(("target", "status"), [("gfx942", "too_large"), ("gfx950", "ok"), ("sm_90", "ok")])
 def test_lds_is_judged_for_the_target(db, tmp_path, target, status):
-    candidate = "matrix_unit block_m=32 block_n=128 block_k=256 num_stages=2 num_warps=8 split_k=1"
+    candidate = "matrix_unit block_m=16 block_n=128 block_k=256 num_stages=2 num_warps=8 split_k=1"
     arguments = ("screen", write_campaign(tmp_path, KIMI), "--target", target, "--candidate", candidate, "--db", db)
     (row,) = run_json(*arguments)["candidates"]
     assert (row["status"], row["lds_bytes"] > 65536) == (status, True)
@@ -110,3 +110,23 @@ def test_each_back_end_searches_only_its_own_options(name, options):
     lanes = 64 if name.startswith("gfx9") else 32
     rows = [candidate.config for candidate in candidates if candidate.variant == "wave_rows"]
     assert min(config["block_k"] // config["num_warps"] for config in rows) == 8 * lanes
+
+
+def test_a_shape_that_cannot_be_compiled_is_not_called_ok(db, tmp_path):
+    workload = {**KIMI, "shape": {"hidden": 8_000_000, "experts": 8_000_000}, "tokens": [2**40]}
+    done = run("screen", write_campaign(tmp_path, workload), "--target", "gfx950", "--limit", 1, "--db", db, status=2)
+    assert "cannot compile router_projection" in done.stderr
+
+
+def test_a_timeout_while_screening_is_reported_and_not_held_against_the_candidate(db, tmp_path):
+    (tmp_path / "odd.py").write_text(
+        UNBUILDABLE.replace("os.abort()", "__import__('time').sleep(float(os.environ['NAP']))").replace(
+            "[0, 3, 64]", "[0]"
+        )
+    )
+    workload = {"op": "odd", "shape": {"n": 64, "k": 64}, "tokens": [1], "variants": ["fill"]}
+    screen = ("screen", write_campaign(tmp_path, workload, timeout="100ms"), "--target", "gfx942", "--db", db)
+    screen += ("--module", tmp_path / "odd.py", "--candidate", "fill")
+    assert run_json(*screen, NAP="60")["candidates"][0]["status"] == "timeout"
+    write_campaign(tmp_path, workload)
+    assert run_json(*screen, NAP="0", status=1)["candidates"][0]["status"] == "compile_error"

@@ -146,3 +146,15 @@ def test_a_damaged_database_is_left_as_it_is(db, tmp_path):
     Path(db).write_bytes(b"not a database" * 100)
     assert "cannot use the database" in run("tune", write_campaign(tmp_path, ROUTER), "--db", db, status=2).stderr
     assert Path(db).read_bytes() == b"not a database" * 100
+
+
+def test_a_campaign_that_leaves_nothing_to_search_says_so(db, tmp_path):
+    campaign = write_campaign(tmp_path, {**ROUTER, "variants": ["wave_rows"], "space": {"waves_per_eu": [4]}})
+    said = run("tune", campaign, "--db", db, "--devices", "cpu", "--dry-run").stderr
+    assert "nothing to search on cpu" in said
+    assert "no variant has the parameter waves_per_eu on cpu" in said
+
+
+def test_a_shape_beyond_the_memory_is_refused_before_it_is_allocated(db, tmp_path):
+    campaign = write_campaign(tmp_path, {**ROUTER, "shape": {"hidden": 2**24, "experts": 2**24}, "tokens": [1]})
+    assert "needs more than this machine's" in run("tune", campaign, "--db", db, "--devices", "cpu", status=1).stderr

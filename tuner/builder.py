@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from kernelpick.core.errors import KernelpickError
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import Target
 from kernelpick.core.trial import Build
 from kernelpick.core.values import Candidate, Values
-from kernelpick.tuner.process import Child, ChildLost, SetupError
+from kernelpick.tuner.process import START_TIMEOUT_S, Child, ChildLost, SetupError
 
 MAX_WORKERS = 64
 # Triton keeps every kernel that it has compiled, with the text of each stage.
@@ -52,23 +53,29 @@ class Builder:
     def _build(self, spec: OpSpec, candidate: Candidate, shapes: Sequence[Values]) -> Build:
         source = spec.variants[candidate.variant].source
         try:
-            build: Build = self.ask("build", spec.name, candidate, shapes)
+            build: Build = self._call("build", (spec.name, candidate, shapes), self._timeout_s)
         except ChildLost as lost:
             status = "timeout" if lost.status == "timeout" else "compile_error"
             return Build(candidate, source, status, f"while compiling, {lost.detail}")  # type: ignore[arg-type]
-        except SetupError:
-            # The op's inputs need values to be made. The measuring child will compile for itself.
-            return Build(candidate, source, "ok")
+        except SetupError as error:
+            # That is not the candidate's doing, and the measuring child can compile for itself.
+            return Build(candidate, source, "ok", f"the op's inputs could not be made without values: {error}")
         return build
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Calls one of the compiling child's methods, and waits."""
+        try:
+            return self._call(method, arguments, max(self._timeout_s, START_TIMEOUT_S))
+        except ChildLost as lost:
+            raise KernelpickError(f"the compiler failed: {lost.detail}") from None
+
+    def _call(self, method: str, arguments: Sequence[Any], timeout_s: float) -> Any:
         child = self._idle.get()
         try:
             self._uses[child] += 1
             if self._uses[child] % BUILDS_PER_CHILD == 0:
                 child.stop()
-            return child.call(method, *arguments, timeout_s=self._timeout_s)
+            return child.call(method, *arguments, timeout_s=timeout_s)
         finally:
             self._idle.put(child)
 

@@ -17,7 +17,7 @@ from kernelpick.tuner.process import OutOfTime
 from kernelpick.tuner.ranges import Ranges
 from kernelpick.tuner.report import FamilyResult, family_result
 from kernelpick.tuner.search import Search
-from kernelpick.tuner.space import FamilySpace
+from kernelpick.tuner.space import FamilySpace, warn_if_empty
 
 # Of a family's time: the search may run to the first mark, and the probing between sizes to the second.
 SEARCH_UNTIL = 0.6
@@ -30,6 +30,7 @@ def tune_family(
     """Aims to take at most `slot_s`, and starts nothing after `hard_stop`."""
     start = time.monotonic()
     space = FamilySpace(bench.plan, bench.target, campaign.seed)
+    warn_if_empty(bench.plan, space, bench.target)
     hints = gather_hints(bench.plan, bench.ledger.subject, space, store, store.compose()) if campaign.warm_start else {}
     # A trial that is under way when the search ends may finish, but must leave time for the finals.
     bench.deadline = min(start + 0.85 * slot_s, hard_stop)

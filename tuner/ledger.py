@@ -31,7 +31,9 @@ class Ledger:
         self._heats: dict[int, dict[str, dict[Candidate, Trial]]] = defaultdict(dict)
         self._store = store
         for build in store.builds(subject) if store else ():
-            if self._is_current(build) and not (retry_failed and build.status != "ok"):
+            # A timeout may say more of a busy screening machine than of the candidate. One in `tune` is also a trial.
+            forgiven = build.status == "timeout" or (retry_failed and build.status != "ok")
+            if self._is_current(build) and not forgiven:
                 self.builds[build.candidate] = build
         for trial in store.trials(subject) if store else ():
             forgiven = retry_failed and trial.status not in ("ok", "incorrect")

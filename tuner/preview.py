@@ -13,7 +13,7 @@ from kernelpick.tuner.campaign import Campaign
 from kernelpick.tuner.hints import gather_hints
 from kernelpick.tuner.ledger import Ledger
 from kernelpick.tuner.plan import plan_families
-from kernelpick.tuner.space import FamilySpace
+from kernelpick.tuner.space import FamilySpace, warn_if_empty
 from kernelpick.tuner.tuning import start_runner
 
 
@@ -28,10 +28,9 @@ def preview(
         served = store.compose() if store else shipped()
         for plan in plans:
             subject = Subject(plan.spec.name, plan.family, machine.target, machine.toolchain)
-            ledger, space = (
-                Ledger(store, subject, plan.spec, machine.timing, retry_failed),
-                FamilySpace(plan, machine.target, campaign.seed),
-            )
+            ledger = Ledger(store, subject, plan.spec, machine.timing, retry_failed)
+            space = FamilySpace(plan, machine.target, campaign.seed)
+            warn_if_empty(plan, space, machine.target)
             out = {*ledger.failures, *(candidate for candidate, build in ledger.builds.items() if build.status != "ok")}
             hints, sizes = gather_hints(plan, subject, space, store, served), []
             for tokens in plan.sizes:

@@ -15,13 +15,13 @@ from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import Target
 from kernelpick.core.trial import Build
-from kernelpick.core.values import Candidate, Values
+from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.core.winners import Subject
 from kernelpick.store import Store
 from kernelpick.tuner.builder import Builder, core_count
 from kernelpick.tuner.ledger import Ledger
 from kernelpick.tuner.plan import FamilyPlan
-from kernelpick.tuner.space import MAX_ENUMERATED, FamilySpace
+from kernelpick.tuner.space import MAX_ENUMERATED, FamilySpace, warn_if_empty
 
 # Every built-in op's defaults are compiled for these.
 ARCHITECTURES = ("gfx950", "gfx942", "sm_90")
@@ -82,6 +82,7 @@ def candidates_of(plan: FamilyPlan, target: Target, seed: int) -> dict[Candidate
     for tokens in plan.sizes:
         found.setdefault(plan.spec.default(plan.shape(tokens), target), tokens)
     space = FamilySpace(plan, target, seed, MAX_ENUMERATED)
+    warn_if_empty(plan, space, target)
     rows = {row: tokens for tokens in reversed(plan.sizes) for row in space.at(tokens).rows}
     shuffled = random.Random(seed).sample(list(rows), len(rows))
     turns = itertools.zip_longest(*([row for row in shuffled if row[0] == variant] for variant in plan.variants))
@@ -122,7 +123,10 @@ def screen(
         if not running:
             break
         for future in wait(running, left_s, FIRST_COMPLETED).done:
-            running.pop(future).record_build(future.result())
+            ledger, build = running.pop(future), future.result()
+            if build.status == "ok" and build.detail:
+                raise InputError(f"cannot compile {ledger.spec.name} {spell(ledger.subject.family)}: {build.detail}")
+            ledger.record_build(build)
             progress(done := done + 1, sum(map(len, jobs)))
     return [
         row for (plan, candidates), ledger in zip(work, ledgers, strict=True) for row in _rows(plan, candidates, ledger)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ Row = tuple[Any, ...]
 MAX_ENUMERATED = 250_000
 _DRAWS = 100_000
 MAX_ROWS = 20_000
+_log = logging.getLogger("kernelpick")
 
 
 class Space:
@@ -130,3 +132,11 @@ class FamilySpace:
 
     def candidate(self, row: Row) -> Candidate:
         return Candidate(row[0], Values({p: v for p, v in zip(self._params, row[1:], strict=True) if v is not None}))
+
+
+def warn_if_empty(plan: FamilyPlan, space: FamilySpace, target: Target) -> None:
+    """A campaign is written once for many targets, so what does not apply to this one is a warning, not an error."""
+    for name in plan.narrowed.keys() - space.axes.keys():
+        _log.warning("%s: no variant has the parameter %s on %s, so narrowing it has no effect", plan, name, target)
+    if not any(space.at(tokens).rows for tokens in plan.sizes):
+        _log.warning("%s: its variants and space leave nothing to search on %s; see `kernelpick ops`", plan, target)

@@ -49,7 +49,9 @@ def read_yaml(data: bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "its end"
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"{origin}, {where}: bad YAML: {problem}") from None
+        # Quoted, so that a tab or a no-break space shows.
+        line = data.decode(errors="replace").splitlines()[error.problem_mark.line :][:1] if error.problem_mark else []
+        raise InputError(f"{origin}, {where}: bad YAML: {problem}" + "".join(f", in {show(x)}" for x in line)) from None
     except (yaml.YAMLError, ValueError, LookupError) as error:
         raise InputError(f"{origin} is not YAML text in UTF-8 or UTF-16: {str(error).splitlines()[0]}") from None
 

@@ -32,6 +32,7 @@ SEARCH_SAMPLES = 5
 # A sample lasts about this long, so that the few microseconds of a replay's own cost are lost in it.
 SEARCH_SAMPLE_US = 400
 FINAL_SAMPLE_US = 800
+_CHECK_COPIES = 4  # At the least: two cases, a candidate's copy, and the reference's wider one.
 
 
 class _Failed(Exception):
@@ -152,6 +153,8 @@ class Measurer:
         return trial
 
     def _case(self, op: Op, shape: Values) -> Case:
+        if self._device == "cpu":
+            _require_memory(op, shape)
         return Case(op, shape, self._device, self._seeds.getrandbits(31))
 
     def _cold_calls(self, op: Op, shape: Values) -> list[Call]:
@@ -198,6 +201,20 @@ class Measurer:
         except RuntimeError:
             return "error" if "captur" in str(error) else "fault"
         return "error"
+
+
+def _require_memory(op: Op, shape: Values) -> None:
+    """A GPU refuses too large an allocation at once. The host grants it, and swaps or kills later."""
+    try:
+        arguments = op.inputs(shape, Inputs("meta"))
+    except Exception:  # noqa: BLE001 - an op need not support this, and making its real inputs reports any fault.
+        return
+    needed = sum(value.nbytes for value in arguments.values() if isinstance(value, torch.Tensor))
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed * _CHECK_COPIES > memory:
+        raise MemoryError(
+            f"checking {needed / 2**30:.3g} GiB of tensors needs more than this machine's {memory >> 30} GiB"
+        )
 
 
 def _passed(trial: Trial, verdict: Verdict, context: str = "") -> Trial:
