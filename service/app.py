@@ -11,8 +11,9 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Header, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 
+from kernelpick.core import validation
 from kernelpick.core.choice import Choice
-from kernelpick.core.errors import InputError, KernelpickError, UnknownOpError, show, unknown
+from kernelpick.core.errors import InputError, KernelpickError, UnknownOpError, show
 from kernelpick.core.lookup import lookup
 from kernelpick.core.settings import Settings
 from kernelpick.core.spec import find_op
@@ -77,21 +78,16 @@ async def _explain(_: Request, error: Exception) -> Response:
 
 
 def _describe(error: RequestValidationError) -> str:
-    # A mistyped key is also reported as a missing one, and is the more useful to hear of.
-    problem = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+    problem = validation.first_problem(error.errors())
     place = problem["loc"][1:]
     if problem["type"] == "json_invalid":
         return f"the body is not JSON: {problem['ctx']['error']}, at character {place[0]}"
     if not place:
         return 'the body must be {"lookups": [...]}, sent with Content-Type: application/json'
-    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
-    if problem["type"] == "extra_forbidden":
-        return f"{where}: {unknown('key', place[-1], (Batch if len(place) == 1 else Lookup).model_fields)}"
-    if problem["type"] == "missing":
-        return f"{where} is missing; add it"
+    where = validation.path_of(place)
     if problem["type"] == "too_long":
         return f"{where}: {problem['msg']}; send smaller batches"
-    return f"{where}: {problem['msg']}, got {show(problem['input'])}"
+    return validation.explain(problem, place, (Batch if len(place) == 1 else Lookup).model_fields)
 
 
 @contextlib.contextmanager

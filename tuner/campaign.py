@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.core import validation
+from kernelpick.core.errors import InputError, show
 from kernelpick.core.fields import MAX_SIZE
 from kernelpick.tuner.yaml_file import MAX_BYTES, read_yaml
 
@@ -132,18 +133,13 @@ class Campaign(_Model):
 
 
 def _explain(error: pydantic.ValidationError) -> str:
-    # A mistyped key is also reported as a missing one, and is the more useful to hear of.
-    problem = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+    problem = validation.first_problem(error.errors())
     place = problem["loc"]
-    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
+    where = validation.path_of(place)
     if problem["type"] == "invalid_key":
         return f"the key {show(problem['input'])} is not a name. Check the indentation and the colons around it"
-    if problem["type"] == "extra_forbidden":
-        return f"{where}: {unknown('key', place[-1], (Campaign if len(place) == 1 else Workload).model_fields)}"
-    if problem["type"] == "missing":
-        return f"{where} is missing; add it"
     if problem["type"] == "value_error":
         return f"{where}: {problem['ctx']['error']}"
     if problem["type"] == "model_type":
         return f"{where} must be a mapping with op, shape and tokens, got {show(problem['input'])}"
-    return f"{where}: {problem['msg']}, got {show(problem['input'])}"
+    return validation.explain(problem, place, (Campaign if len(place) == 1 else Workload).model_fields)

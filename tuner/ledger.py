@@ -60,7 +60,7 @@ class Ledger:
         self._store.add_trials(self.campaign, self.subject, trials)
         for trial in trials:
             self._note(trial)
-            self.counts["finals" if trial.stage == "final" else "trials"] += 1
+            self.counts["trials"] += trial.stage != "final"
 
     def record_build(self, build: Build) -> None:
         assert self._store
