@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import argparse
 import csv
+import gc
 import gzip
 import json
 import math
+import random
 import statistics
 import sys
 import time
@@ -26,6 +28,8 @@ from kernelpick.tuner.proposer import Proposer
 from kernelpick.tuner.space import Space, ordered
 
 MAX_ROWS = 2_000_000
+# Proposals are timed on tables of more rows than this, and also after this many results told at once.
+_LARGE, _RESUMED = 17_000, 400
 _MOE, _FLYDSL = "triton_fused_moe_h100.csv.gz", "flydsl_moe1_i256_gfx950.csv.gz"
 # Each with its warm start: the same kernel on another GPU, or at half the size.
 REFERENCE_CASES = [
@@ -123,15 +127,25 @@ class Run:
     visited: list[int]
     score: float
     proposal_cpu_s: list[float]
+    setup_cpu_s: float
 
 
-def replay(table: Table, warm: Sequence[Table], sampler: SamplerName, budget: int, seeds: int, batch: int) -> list[Run]:
+def replay(
+    table: Table, warm: Sequence[Table], sampler: SamplerName, budget: int, seeds: int, batch: int, told: int = 0
+) -> list[Run]:
+    """Each run first hears of `told` random results, as on a resume. They are no part of its score."""
     axes = {name: ordered(row[column] for row in table.times) for column, name in enumerate(table.parameters)}
     space, hints = Space(axes, table.times), [hint_for(table, warm)] if warm else []
     optimum = min(filter(None, table.times.values()), default=0)
     runs = []
     for seed in range(seeds):
+        if len(space.rows) > _LARGE:
+            gc.collect()  # Or some proposal is charged for clearing away the earlier runs.
+        start = time.process_time()
         proposer, rows, costs = Proposer(space, sampler, seed, hints), [], []
+        setup = time.process_time() - start
+        for row in random.Random(seed).sample(space.rows, told):
+            proposer.tell(row, table.times[row])
         while count := min(batch, budget - len(rows), proposer.remaining):
             for _ in range(count):
                 start = time.process_time()
@@ -140,7 +154,7 @@ def replay(table: Table, warm: Sequence[Table], sampler: SamplerName, budget: in
             for row in rows[-count:]:
                 proposer.tell(row, table.times[row])
         best = min(filter(None, map(table.times.get, rows)), default=math.inf)
-        runs.append(Run([table.numbers[row] for row in rows], optimum / best, costs))
+        runs.append(Run([table.numbers[row] for row in rows], optimum / best, costs, setup))
     return runs
 
 
@@ -151,23 +165,30 @@ def reference_cases(folder: Path, seeds: int) -> None:
         "by 16, 100": (False, 100, 16, 0.96),
     }
     scores: dict[str, list[float]] = {name: [] for name in settings}
-    costs: list[float] = []
+    timed: list[Run] = []
+    resumed: list[Run] = []
     print(f"{'':40}" + "".join(f"{name:>12}" for name in settings))
     for case, source in REFERENCE_CASES:
         (table,), warm = read_tables(str(folder / case)), read_tables(str(folder / source))
         for name, (is_warm, budget, batch, _) in settings.items():
             runs = replay(table, warm if is_warm else [], "surrogate", budget, seeds, batch)
             scores[name].append(statistics.fmean(run.score for run in runs))
-            costs += (cost for run in runs for cost in run.proposal_cpu_s if len(table.times) > 17_000)
+            timed += runs if len(table.times) > _LARGE else []
+        if len(table.times) > _LARGE:
+            for sources in ([], warm):
+                resumed += replay(table, sources, "surrogate", 8, min(seeds, 3), 1, _RESUMED)
         print(f"{case:40}" + "".join(f"{column[-1]:12.3f}" for column in scores.values()), flush=True)
     goals = Goals()
     for name, (*_, goal) in settings.items():
         goals.at_least(f"{name} evaluations", statistics.fmean(scores[name]), goal)
-    print(
-        f"CPU for a proposal among 18,000 configs: "
-        f"mean {1e3 * statistics.fmean(costs):.1f} ms, most {1e3 * max(costs):.1f} ms"
-    )
-    goals.at_most("its 99th percentile, ms", 1e3 * statistics.quantiles(costs, n=100)[-1], 50)
+    costs_ms = {
+        "a proposal": [1e3 * cost for run in timed for cost in run.proposal_cpu_s],
+        f"a proposal after {_RESUMED} results told at once": [1e3 * c for run in resumed for c in run.proposal_cpu_s],
+    }
+    setups_ms = [1e3 * run.setup_cpu_s for run in timed]
+    for name, costs in {**costs_ms, "setting up, once a search": setups_ms}.items():
+        print(f"CPU among 18,000 configs for {name}: mean {statistics.fmean(costs):.1f} ms, most {max(costs):.1f} ms")
+    goals.at_most("the slowest proposal, ms", max(map(max, costs_ms.values())), 50)
     goals.exit()
 
 

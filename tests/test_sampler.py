@@ -13,6 +13,7 @@ import pytest
 
 from kernelpick.tuner.proposer import Proposer
 from kernelpick.tuner.space import Space, ordered
+from kernelpick.tuner.surrogate import process
 
 SAMPLERS = ["surrogate", "tpe", "random", "grid"]
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
@@ -77,6 +78,26 @@ def test_it_learns_from_results_that_it_did_not_propose():
     for row in random.Random(0).sample([row for row in ROWS if bowl(row) > 1.5], 300):
         proposer.tell(row, bowl(row))
     assert min(bowl(proposer.ask()) for _ in range(8)) <= 1.25
+
+
+def test_a_proposal_after_many_results_does_bounded_work_and_is_still_good(monkeypatch):
+    rows = list(itertools.product(SIZES, SIZES, SIZES, SIZES, range(4)))
+    proposer = Proposer(space_of(rows), "surrogate", 0)
+    for row in random.Random(0).sample([row for row in rows if bowl(row[:4]) > 1.5], 2000):
+        proposer.tell(row, bowl(row[:4]))
+    pairs, covariance = [], process.covariance
+    monkeypatch.setattr(process, "covariance", lambda a, b: pairs.append(len(a) * len(b)) or covariance(a, b))
+    assert min(bowl(proposer.ask()[:4]) for _ in range(4)) <= 1.25
+    assert sum(pairs) / 4 < 1_250_000  # Every result with every row would be 33 million.
+
+
+@pytest.mark.parametrize(("values", "winner"), [([1, 2, 4, 7, 8], 7), ([16, 32, 64, 96, 128], 96)])
+def test_a_winner_that_is_not_a_power_of_two_is_found(values, winner):
+    def latency(row):
+        return bowl(row, (*BEST[:3], winner))
+
+    space = space_of(list(itertools.product(SIZES, SIZES, SIZES, values)))
+    assert all((*BEST[:3], winner) in search(space, latency, 60, seed=seed) for seed in SEEDS)
 
 
 def test_it_learns_to_avoid_a_failing_region():

@@ -1,6 +1,8 @@
-"""A Gaussian process over a fixed pool of points, with a Matern 3/2 kernel."""
+"""A Gaussian process with a Matern 3/2 kernel."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import linalg, special
@@ -10,9 +12,9 @@ from kernelpick.tuner.surrogate.features import Array
 NOISE = 0.01
 # One length for all columns: fitting one for each to a few dozen results costs time and finds nothing faster.
 # It is long beside the unit range of a parameter, so that trends carry across the space.
-LENGTH = 3.0
+LENGTH = 2.5
 # The extra noise of the slowest result. Spills and failures are cliffs, and a close fit to them bends the rest.
-_SLOW_NOISE = 0.3
+_SLOW_NOISE = 0.1
 _LOG_SHARE = 0.3
 
 
@@ -27,18 +29,19 @@ def normal_scores(times: Array) -> Array:
 def merit(times: Array) -> Array:
     """Mostly ranks, with some of the log time: ranks alone hide which steps are cliffs. Needs one finite time."""
     logs = np.log(times)
-    logs = np.minimum(logs, np.quantile(logs[np.isfinite(logs)], 0.75))
+    logs = np.minimum(logs, np.quantile(logs[np.isfinite(logs)], 0.9))
     scores: Array = (1 - _LOG_SHARE) * normal_scores(times) + _LOG_SHARE * (logs - logs.mean()) / (logs.std() + 1e-9)
     return scores
 
 
 def covariance(a: Array, b: Array) -> Array:
-    # In place, since these matrices are as long as the pool.
+    # In place, since this is where a proposal's time goes.
     squares = a @ b.T
     squares *= -2
-    squares += (a * a).sum(1)[:, None]
-    squares += (b * b).sum(1)[None, :]
-    np.maximum(squares, 0, out=squares)
+    squares += np.einsum("ij,ij->i", a, a)[:, None]
+    squares += np.einsum("ij,ij->i", b, b)[None, :]
+    # Rounding can leave a square just below zero.
+    np.abs(squares, out=squares)
     squares *= 3 / LENGTH**2
     distances = np.sqrt(squares, out=squares)
     result: Array = np.exp(-distances)
@@ -47,52 +50,39 @@ def covariance(a: Array, b: Array) -> Array:
     return result
 
 
-def predict(known: Array, scores: Array, points: Array) -> Array:
-    """The posterior mean at `points`, for one use."""
-    gram = covariance(known.astype(float), known.astype(float)) + NOISE * np.eye(len(known))
-    weights = linalg.solve(gram, scores, assume_a="pos").astype(np.float32)
-    # In parts that fit the CPU's cache.
-    return np.concatenate(
-        [covariance(part, known) @ weights for part in np.array_split(points, len(points) // 512 + 1)]
-    )
+def slow_noise(scores: Array) -> Array:
+    noise: Array = _SLOW_NOISE * special.ndtr(scores) ** 2
+    return noise
 
 
 class Posterior:
-    """The belief about every point of a pool. Choosing one more point costs one pass over the pool, not a new solve."""
+    """The belief after `scores` at the first of the `known` points. The rest are still being measured.
 
-    def __init__(self, pool: Array) -> None:
-        self.pool = pool
-        self.chosen: list[int] = []
-        self.variance = np.ones(len(pool), np.float32)
-        self._gram = np.zeros((0, 0))
-        self._factor = np.zeros((0, 0))
-        self._projected = np.zeros((0, len(pool)), np.float32)
+    Those move no mean, but they leave no doubt near them, which is what spreads out a batch.
+    """
 
-    def choose(self, indices: list[int]) -> None:
-        old, new = len(self.chosen), len(self.chosen) + len(indices)
-        if new > len(self._projected):
-            self._projected = np.concatenate(
-                [self._projected[:old], np.empty((new + 32 - old, len(self.pool)), np.float32)]
-            )
-        self.chosen += indices
-        points = self.pool[self.chosen].astype(float)
-        across = covariance(points, points[old:])
-        self._gram = np.block([[self._gram, across[:old]], [across.T]])
-        link = linalg.solve_triangular(self._factor, across[:old], lower=True).T if old else across[:0].T
-        corner = np.linalg.cholesky(across[old:] + NOISE * np.eye(len(indices)) - link @ link.T)
-        self._factor = np.block([[self._factor, np.zeros((old, len(indices)))], [link, corner]])
-        residual = covariance(self.pool[indices], self.pool)
-        if old:
-            residual -= link.astype(np.float32) @ self._projected[:old]
-        rows = np.matmul(np.linalg.inv(corner).astype(np.float32), residual, out=self._projected[old:new])
-        self.variance -= np.einsum("ij,ij->j", rows, rows)
+    def __init__(self, known: Array, scores: Array, extra_noise: Array | float = 0.0) -> None:
+        self._known, count = known, len(scores)
+        self._gram = covariance(known.astype(float), known.astype(float)) + NOISE * np.eye(len(known))
+        factor = linalg.cho_factor(self._gram[:count, :count] + extra_noise * np.eye(count))
+        weights = linalg.cho_solve(factor, scores)
+        self._weights = np.pad(weights, (0, len(known) - count)).astype(np.float32)
+        self.scale = float(np.sqrt(weights @ scores / count))
 
-    def mean(self, scores: Array) -> tuple[Array, float]:
-        """The mean at every point, and the signal's scale. A score of NaN is one still being measured."""
-        # Such a point moves no mean, but it leaves no doubt near it, which is what spreads out a batch.
-        known = np.flatnonzero(~np.isnan(scores))
-        gram = self._gram[np.ix_(known, known)] + np.diag(NOISE + _SLOW_NOISE * special.ndtr(scores[known]) ** 2)
-        weights = linalg.cho_solve(linalg.cho_factor(gram), scores[known])
-        # The factor times the projections is the covariance with the pool, so that need not be kept as well.
-        mean = (weights @ self._factor[known]).astype(np.float32) @ self._projected[: len(scores)]
-        return mean, float(np.sqrt(weights @ scores[known] / len(known)))
+    def mean(self, points: Array) -> Array:
+        return np.concatenate([self._weights @ across for across in self._covariances(points)])
+
+    def mean_and_variance(self, points: Array) -> tuple[Array, Array]:
+        """The variance is a share of the prior's, which is `scale` squared."""
+        inverse = linalg.lapack.dtrtri(np.linalg.cholesky(self._gram), lower=True)[0].astype(np.float32)
+        means, explained = [], []
+        for across in self._covariances(points):
+            means.append(self._weights @ across)
+            projected = inverse @ across
+            explained.append(np.einsum("ij,ij->j", projected, projected))
+        return np.concatenate(means), np.maximum(1 - np.concatenate(explained), 1e-6)
+
+    def _covariances(self, points: Array) -> Iterator[Array]:
+        """In parts that fit the CPU's cache."""
+        step = max(2**16 // len(self._known), 1)
+        return (covariance(self._known, points[start : start + step]) for start in range(0, len(points), step))

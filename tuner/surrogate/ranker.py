@@ -19,6 +19,13 @@ _OPENING, _HINTED_OPENING = 6, 4
 _DOUBT = 2.0
 _HINT_WEIGHT = 3.0
 _HINT_POINTS = 200
+# Results gather where it is fast, so a row far from all of them is expected to be slower than their average.
+_UNSEEN = 1.0
+# Sizes that are not powers of two are expected to be slower still, by so little that a few results overturn it.
+_ODD = 0.5
+# These bound a proposal's time: the results and pending rows in the model, and its pairs of them with candidates.
+_MAX_RESULTS, _MAX_PENDING, _MAX_PAIRS = 256, 64, 1_000_000
+_LEADERS = 4
 
 
 class Ranker:
@@ -28,9 +35,10 @@ class Ranker:
         self._space = space
         self._draw = np.random.default_rng(seed)
         self._features = Features(space.axes)
-        self._hints = [hint for hint in map(self._usable, hints) if any(hint.values())]
-        self._promise: Array | None = None
-        self._posterior = process.Posterior(np.zeros((0, 0), np.float32))
+        self._hints = [_Expectation(hint, self._features) for hint in map(self._usable, hints) if any(hint.values())]
+        self._plain, self._oddness = self._features.of([])
+        self._points, self._promise = self._plain, np.zeros(0)
+        self._lay_out()
 
     def _usable(self, hint: Hint) -> Hint:
         axes = [set(values) for values in self._space.axes.values()]
@@ -43,56 +51,86 @@ class Ranker:
 
     def next_row(self, results: Mapping[int, float], pending: Sequence[int], taken: Collection[int]) -> int:
         """All arguments are places in the space's rows. A failure's result is infinite."""
-        if len(self._posterior.pool) != len(self._space.rows):
-            self._posterior = process.Posterior(self._lay_out())
-        posterior, chosen = self._posterior, set(self._posterior.chosen)
-        if new := [place for place in (*results, *pending) if place not in chosen]:
-            posterior.choose(new)
-        free = np.ones(len(posterior.pool), bool)
-        free[[*taken, *results, *pending]] = False
+        self._lay_out()
+        is_free = np.ones(len(self._points), bool)
+        is_free[[*taken, *results, *pending]] = False
+        free, pending = np.flatnonzero(is_free), list(pending[-_MAX_PENDING:])
         # Results that are all alike, such as all failures, have no order to learn from.
         if len(results) < (_HINTED_OPENING if self._hints else _OPENING) or len(set(results.values())) == 1:
-            return self._opening(posterior, free)
-        scores = dict(zip(results, process.merit(np.array(list(results.values()))), strict=True))
-        mean, scale = posterior.mean(np.array([scores.get(place, np.nan) for place in posterior.chosen]))
-        spread = (1 if self._hints else _DOUBT) * scale * np.sqrt(np.maximum(posterior.variance, 1e-6))
-        margin = (min(min(scores.values()), mean[pending].min(initial=np.inf)) - mean) / spread
+            return self._opening([*results, *pending], free)
+        scores = process.merit(np.array(list(results.values())))
+        kept = _telling(scores, _MAX_RESULTS)
+        known, scores = np.array(list(results))[kept], scores[kept]
+        prior = _UNSEEN + _ODD * self._oddness
+        posterior = process.Posterior(
+            self._points[[*known, *pending]], scores - prior[known], process.slow_noise(scores)
+        )
+        free = self._shortlist(free, known[:_LEADERS], _MAX_PAIRS // (len(known) + len(pending)))
+        places = np.concatenate([free, np.array(pending, int)])
+        mean, variance = posterior.mean_and_variance(self._points[places])
+        mean = mean + prior[places]
+        spread = (1 if self._hints else _DOUBT) * posterior.scale * np.sqrt(variance)
+        margin = (mean[len(free) :].min(initial=scores[0]) - mean) / spread
         improvement = spread * (margin * special.ndtr(margin) + np.exp(-0.5 * margin**2) / np.sqrt(2 * np.pi))
-        return int(np.argmax(np.where(free, improvement, -np.inf)))
+        return int(free[np.argmax(improvement[: len(free)])])
 
-    def _opening(self, posterior: process.Posterior, free: Array) -> int:
+    def _shortlist(self, free: Array, leaders: Array, count: int) -> Array:
+        """Half are the rows nearest the leaders. The rest are drawn anew each time, so that any row may come up."""
+        if len(free) <= count:
+            return free
+        nearness = process.covariance(self._points[leaders], self._points).max(0)[free]
+        near, far = np.split(free[np.argpartition(-nearness, count // 2)], [count // 2])
+        return np.concatenate([near, self._draw.choice(far, count - len(near), replace=False)])
+
+    def _opening(self, chosen: list[int], free: Array) -> int:
         """Before there is enough to learn from: the hints' favourites in turn with rows unlike any chosen so far."""
-        if self._promise is not None and len(posterior.chosen) % 2 == 0:
-            return int(np.argmin(np.where(free, self._promise, np.inf)))
+        if self._hints and len(chosen) % 2 == 0:
+            return int(free[np.argmin(self._promise[free])])
+        some, variance = self._draw.choice(free, 8), np.ones(8)
+        if chosen := chosen[-_MAX_RESULTS:]:
+            posterior = process.Posterior(self._points[chosen], np.zeros(len(chosen)))
+            _, variance = posterior.mean_and_variance(self._points[some])
         # Sizes that are powers of two come first: they fill whole warps and cache lines.
-        some = self._draw.choice(np.flatnonzero(free), 8)
-        unaligned = [self._features.unaligned(self._space.rows[place]) for place in some]
-        return int(some[np.argmax(posterior.variance[some] - unaligned)])
+        return int(some[np.argmax(variance - self._oddness[some])])
 
-    def _lay_out(self) -> Array:
-        """A point for each row. What the hints expect of the row is one more column."""
-        points = self._features.of(self._space.rows)
+    def _lay_out(self) -> None:
+        """A point for each row that has none yet. What the hints expect of the row is one more column."""
+        if not (rows := self._space.rows[len(self._plain) :]):
+            return
+        points, oddness = self._features.of(rows)
+        self._points = self._plain = np.concatenate([self._plain, points])
+        self._oddness = np.concatenate([self._oddness, oddness])
         if self._hints:
-            expected = [self._expected_scores(hint, points) for hint in self._hints]
-            self._promise = np.average(expected, axis=0, weights=[0.5**place for place in range(len(expected))])
+            expected = [hint.scores(rows, points) for hint in self._hints]
+            promise = np.average(expected, axis=0, weights=[0.5**place for place in range(len(expected))])
+            self._promise = np.concatenate([self._promise, promise])
             # The root spreads out the best ranks, which are the ones to tell apart.
             column = _HINT_WEIGHT * np.sqrt(special.ndtr(process.normal_scores(self._promise)))
-            points = np.column_stack([points, column]).astype(np.float32)
-        return points
+            self._points = np.column_stack([self._plain, column.astype(np.float32)])
 
-    def _expected_scores(self, hint: Hint, points: Array) -> Array:
-        """A hint's score for every row: its own where it has one, and a prediction elsewhere."""
+
+class _Expectation:
+    """A hint's score for any row: its own where it has one, and a prediction elsewhere."""
+
+    def __init__(self, hint: Hint, features: Features) -> None:
         rows = list(hint)
-        scores = process.normal_scores(np.array([hint[row] or np.inf for row in rows]))
-        places = np.array([self._space.index.get(row, -1) for row in rows])
-        expected = np.zeros(len(points))
-        if (places >= 0).sum() < len(expected):
-            order = np.argsort(scores, kind="stable")
-            best, rest = order[: _HINT_POINTS // 2], order[_HINT_POINTS // 2 :]
-            kept = np.concatenate([best, rest[:: len(rest) * 2 // _HINT_POINTS + 1]])
-            # A short list holds only winners, so anything that it leaves out is taken to be worse.
-            scores = scores - max(0.0, 2.0 - len(rows) / 8)
-            known = self._features.of([rows[place] for place in kept])
-            expected += process.predict(known, scores[kept], points)
-        expected[places[places >= 0]] = scores[places >= 0]
-        return expected
+        scores = process.normal_scores(np.array([us or np.inf for us in hint.values()]))
+        # A short list holds only winners, so anything that it leaves out is taken to be worse.
+        scores -= max(0.0, 2.0 - len(rows) / 8)
+        self._own = dict(zip(rows, scores.tolist(), strict=True))
+        kept = _telling(scores, _HINT_POINTS)
+        self._posterior = process.Posterior(features.of([rows[place] for place in kept])[0], scores[kept])
+
+    def scores(self, rows: Sequence[Row], points: Array) -> Array:
+        scores = np.array([self._own.get(row, np.nan) for row in rows])
+        if (missing := np.isnan(scores)).any():
+            scores[missing] = self._posterior.mean(points[missing])
+        return scores
+
+
+def _telling(scores: Array, count: int) -> Array:
+    """The places of at most `count` scores, best first: half are the best, and half an even spread of the rest."""
+    order = np.argsort(scores, kind="stable")
+    if len(order) <= count:
+        return order
+    return order[np.r_[: count // 2, np.linspace(count // 2, len(order) - 1, count - count // 2).astype(int)]]

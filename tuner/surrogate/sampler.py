@@ -20,6 +20,11 @@ _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 _GROW_EVERY = 8
 
 
+def _one_thread() -> Any:
+    """The matrices are small, and the other cores are compiling."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
 class SurrogateSampler(BaseSampler):
     """Proposes whole rows of `space`, never one that is in the study or in `taken`.
 
@@ -28,7 +33,8 @@ class SurrogateSampler(BaseSampler):
 
     def __init__(self, space: Space, taken: Collection[Row], seed: int, hints: Sequence[Hint] = ()) -> None:
         self._space, self._taken = space, taken
-        self._ranker = Ranker(space, seed, hints)
+        with _one_thread():
+            self._ranker = Ranker(space, seed, hints)
         self._places: dict[int, int] = {}
         self._grown_at = 0
 
@@ -53,8 +59,7 @@ class SurrogateSampler(BaseSampler):
             self._grown_at = len(results)
             for place in sorted(results, key=results.__getitem__)[:4]:
                 self._space.grow_around(self._space.rows[place])
-        # The matrices are small, and the other cores are compiling.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        with _one_thread():
             place = self._ranker.next_row(results, pending, [self._space.index[row] for row in self._taken])
         return dict(zip(self._space.axes, self._space.rows[place], strict=True))
 
