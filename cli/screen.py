@@ -41,7 +41,7 @@ def screen(
 
     gpu, campaign = parse_target(target), read_campaign(campaign_file, budget)
     with screening.screener(gpu, modules or (), campaign.timeout_s) as tools:
-        plans = plan_families(campaign, tools.ops)
+        plans = plan_families(campaign, tools.ops, tools.target)
         first = plans[0]
         one, tokens = first.spec.default(first.shape(first.sizes[0]), gpu), first.sizes[0]
         if candidate is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -51,8 +52,11 @@ def tune(
     campaign = read_campaign(campaign_file, budget)
     try:
         warm_up()
+        # These load while the workers' server imports torch.
+        from kernelpick.store import migrate  # noqa: F401
         from kernelpick.tuner import preview, tuning
 
+        gc.freeze()  # Or each full collection, and the exit, would walk all that was imported.
         if dry_run:
             work = preview.preview(campaign, database(db), modules or (), devices, retry_failed)
             (print_json if as_json else _print_preview)(work)

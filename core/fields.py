@@ -22,13 +22,15 @@ class Field:
     """A named size or attribute of an op's shape.
 
     With `choices` it is one of those strings; with a boolean `default` it is a flag; else it is a size.
-    A field without a default must be given.
+    A field without a default must be given. `per_family` makes it one that the tuner chooses, once for a family:
+    it lists the values worth trying, best first, each with a rule for the targets that it suits.
     """
 
     name: str
     default: Value | None = None
     choices: Sequence[str] = ()
     minimum: int = 1
+    per_family: Sequence[tuple[Value, str]] = ()
 
     @property
     def kind(self) -> str:
@@ -60,14 +62,16 @@ class Field:
 TOKENS = Field("tokens", minimum=0)
 
 
-def check_fields(op: str, fields: Sequence[Field], given: Mapping[str, Any]) -> Values:
-    """`given` with every value checked and the defaults filled in."""
+def check_fields(op: str, fields: Sequence[Field], given: Mapping[str, Any], partial: bool = False) -> Values:
+    """`given` with every value checked, and unless it is `partial` with the defaults filled in."""
     names = [field.name for field in fields]
     for name in given:
         if name not in names:
             raise InputError(unknown(f"{op} field", name, names))
     values = {}
     for field in fields:
+        if field.name not in given and partial:
+            continue
         if field.name not in given and field.default is None:
             raise InputError(f"{op} needs the field {field.name}, {field.valid}")
         values[field.name] = field.check(given.get(field.name, field.default))

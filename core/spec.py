@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -74,7 +75,10 @@ class VariantSpec:
 
 @dataclass(frozen=True)
 class OpSpec:
-    """`fields` are the family's; every op also has `tokens`. The last default is the PyTorch baseline."""
+    """`fields` are the family's; every op also has `tokens`. The last default is the PyTorch baseline.
+
+    `requires` is the rule for which families exist.
+    """
 
     name: str
     summary: str
@@ -82,6 +86,7 @@ class OpSpec:
     variants: Mapping[str, VariantSpec]
     defaults: Sequence[Default]
     examples: Sequence[Mapping[str, Value]] = ()
+    requires: str = "True"
 
     def __post_init__(self) -> None:
         shape_names = [field.name for field in self.shape_fields]
@@ -91,6 +96,10 @@ class OpSpec:
         for field in self.fields:
             if field.default is not None:
                 field.check(field.default)
+            for value, when in field.per_family:
+                field.check(value)
+                self._check_rule(when, FACT_NAMES)
+        self._check_rule(self.requires, [field.name for field in self.fields])
         for variant in self.variants.values():
             self._check_names(list(variant.params), reserved=known | _RESERVED)
             for rule in (variant.supports, variant.search):
@@ -132,10 +141,25 @@ class OpSpec:
         return self.variants[name]
 
     def shape(self, given: Mapping[str, Any]) -> Values:
-        return check_fields(self.name, self.shape_fields, given)
+        return self._required(check_fields(self.name, self.shape_fields, given))
 
     def family(self, given: Mapping[str, Any]) -> Values:
-        return check_fields(self.name, self.fields, given)
+        return self._required(check_fields(self.name, self.fields, given))
+
+    def _required(self, values: Values) -> Values:
+        if objection := parse_rule(self.requires).objection(values):
+            raise InputError(f"{self.name} {objection}")
+        return values
+
+    def alternatives(self, given: Mapping[str, Any], target: Target) -> list[dict[str, Any]]:
+        """`given` with each per-family field that it leaves out set to each value worth trying on the target."""
+        options = {
+            field.name: [value for value, when in field.per_family if parse_rule(when).holds(target.facts)]
+            or [field.default or field.per_family[0][0]]
+            for field in self.fields
+            if field.per_family and field.name not in given
+        }
+        return [{**given, **dict(zip(options, values, strict=True))} for values in itertools.product(*options.values())]
 
     def from_text(self, pairs: Iterable[tuple[str, str]]) -> dict[str, Value]:
         """Typed values from the `name=value` pairs of a command line or a URL."""
@@ -190,6 +214,7 @@ class OpSpec:
             variants=variants,
             defaults=[Default(**default) for default in document["defaults"]],
             examples=document.get("examples", ()),
+            requires=document.get("requires", "True"),
         )
 
 

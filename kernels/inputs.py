@@ -8,9 +8,14 @@ import torch
 
 
 class Inputs:
-    """A seeded source of tensors on one device. On the `meta` device they have shapes and no values."""
+    """A seeded source of tensors on one device. On the `meta` device they have shapes and no values.
 
-    def __init__(self, device: str, seed: int = 0) -> None:
+    With `edge_cases`, an op whose work depends on its values should give awkward ones: empty groups, padding ids.
+    Those inputs are checked and never timed, and must have the same sizes as the others.
+    """
+
+    def __init__(self, device: str, seed: int = 0, edge_cases: bool = False) -> None:
+        self.edge_cases = edge_cases
         self.device = torch.device(device)
         self.generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
 
@@ -19,6 +24,11 @@ class Inputs:
             return self.empty(size, dtype)
         # Drawn in fp32, which CPUs do several times faster than bf16.
         return self.empty(size, torch.float32).normal_(std=std, generator=self.generator).to(dtype)
+
+    def integers(self, size: Sequence[int], dtype: torch.dtype, low: int, high: int) -> torch.Tensor:
+        """Evenly from `low` up to, but not including, `high`."""
+        tensor = self.empty(size, dtype)
+        return tensor if self.generator is None else tensor.random_(low, high, generator=self.generator)
 
     def output(self, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A poisoned tensor, so that an element that a candidate leaves unwritten fails the check."""

@@ -62,6 +62,9 @@ class Op:
         cold: The arguments that an engine reads from memory rather than from cache: the weights.
         examples: Shapes for `selftest` and for compiling the defaults. Between them they should reach every
             default, and include sizes that no tile divides.
+        cold_share: Takes the arguments by name, and gives the share of the `cold` ones that this call reads,
+            such as that of the experts that have a token. By default all.
+        requires: The rule for which families exist at all.
     """
 
     name: str
@@ -74,10 +77,17 @@ class Op:
     tolerance: Callable[[Shape], Tolerance]
     cold: Sequence[str] = ()
     examples: Sequence[Shape] = ()
+    cold_share: Callable[..., float] | None = None
+    requires: str = "True"
 
     def __post_init__(self) -> None:
         if len(self.runs) != len(self.variants):
             raise InputError(f"op {self.name} has two variants of one name")
+
+    def bytes_read(self, arguments: Mapping[str, Any]) -> int:
+        """How much of its `cold` arguments a call reads."""
+        nbytes = sum(arguments[name].nbytes for name in self.cold if isinstance(arguments[name], torch.Tensor))
+        return round(nbytes * (self.cold_share(**arguments) if self.cold_share else 1))
 
     @functools.cached_property
     def runs(self) -> dict[str, Callable[..., None]]:
@@ -90,6 +100,6 @@ class Op:
     @functools.cached_property
     def spec(self) -> OpSpec:
         variants = {variant.name: variant.describe() for variant in self.variants}
-        return OpSpec(self.name, self.summary, self.fields, variants, self.defaults, self.examples)
+        return OpSpec(self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires)
 
     dispatch = dispatch

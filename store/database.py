@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
@@ -25,8 +24,6 @@ _BAD_FILE = ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_CANTOPEN", "SQLITE_READO
 _RESTORE = "Restore it from a backup, or name another with --db"
 # Other programs use Alembic too, and number their revisions alike. Every revision of ours has these tables.
 _LANDMARKS = {"subjects", "promotions"}
-# Alembic keeps the running migration in module globals.
-_MIGRATING = threading.Lock()
 
 
 def parse_url(location: str | os.PathLike[str]) -> sa.URL:
@@ -102,15 +99,11 @@ class Database:
         with self.transaction(write=False) as connection:
             if self._is_current(connection):
                 return
-        from alembic import command
-        from alembic.config import Config
+        from kernelpick.store import migrate
 
         with self.transaction(write=True) as connection:
             if not self._is_current(connection):  # Another process may have done it meanwhile.
-                config = Config(attributes={"connection": connection})
-                config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-                with _MIGRATING:
-                    command.upgrade(config, "head")
+                migrate.upgrade(connection, str(_MIGRATIONS))
 
     def _is_current(self, connection: sa.Connection) -> bool:
         inspector = sa.inspect(connection)

@@ -78,5 +78,10 @@ class Device:
         campaign = Campaign(workloads=[Workload(op="tiled", tokens=tokens, shape=shape or {}), *more], **settings)
         with Store(db) as store:
             return run_campaign(
-                campaign, plan_families(campaign, self.machine.ops), store, self, self, **(options or {})
+                campaign,
+                plan_families(campaign, self.machine.ops, self.machine.target),
+                store,
+                self,
+                self,
+                **(options or {}),
             )

@@ -4,6 +4,7 @@ import pytest
 
 from kernelpick.core import InputError
 from kernelpick.core.snapshot import shipped
+from kernelpick.core.target import CPU
 from kernelpick.kernels.registry import builtin_ops
 from kernelpick.tuner.campaign import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload, parse_duration
 from kernelpick.tuner.plan import plan_families
@@ -36,7 +37,7 @@ def test_a_file_and_python_give_the_same_campaign(read, encoding):
     workload = Workload(op="router_projection", shape={"hidden": 7168, "experts": 896}, tokens=(1, 8, 16))
     campaign = read(GOOD.replace("\n", "\r\n").encode(encoding))
     assert campaign == Campaign(name="kimi-k3-router", budget=300, workloads=[workload])
-    [plan] = plan_families(campaign, OPS)
+    [plan] = plan_families(campaign, OPS, CPU)
     assert (plan.sizes, plan.family["dtype"]) == ([1, 8, 16], "bf16")
 
 
@@ -45,7 +46,7 @@ def test_the_shipped_campaigns_plan_by_name():
     assert "quickstart.yaml" in names
     specs = {name: op.spec for name, op in builtin_ops().items()}
     for name in names:
-        assert plan_families(Campaign.from_file(name.removesuffix(".yaml")), specs)
+        assert plan_families(Campaign.from_file(name.removesuffix(".yaml")), specs, CPU)
 
 
 def test_workloads_of_one_family_are_merged(read):
@@ -55,7 +56,7 @@ def test_workloads_of_one_family_are_merged(read):
           - {<<: *first, shape: {hidden: 1024, dtype: bf16}, tokens: 8, weight: 5}
           - {<<: *first, shape: {hidden: 1024, fused: true}}
     """)
-    merged, fused = plan_families(campaign, OPS)
+    merged, fused = plan_families(campaign, OPS, CPU)
     assert (campaign.name, merged.weights, merged.narrowed) == ("mine", {1: 3, 8: 7}, {"block": [64]})
     assert fused.family["fused"] is True
 
@@ -118,7 +119,7 @@ TOKENS = "tokens: [1, 8, 16]"
 )
 def test_a_mistake_gets_one_line_that_names_it(read, old, new, message):
     with pytest.raises(InputError) as refusal:
-        plan_families(read(GOOD.replace(old, new)), OPS)
+        plan_families(read(GOOD.replace(old, new)), OPS, CPU)
     assert message in str(refusal.value)
     assert "\n" not in str(refusal.value)
 

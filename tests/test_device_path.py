@@ -27,15 +27,18 @@ class EventTimer(timing.Timer):
 def timer(self):
     if self._graphs:
         raise RuntimeError("HIP error: operation not permitted when stream is capturing")
-    return EventTimer(1 << 20)
+    return EventTimer(1 << 20, 1 << 30)
 
 measurer.Measurer._timer = property(timer)
 """
 
 
 def test_on_an_mi300x_the_rotation_outruns_the_infinity_cache():
-    timer, weight = Timer(last_level_cache_bytes(MI300X)), torch.empty(896, 7168, dtype=torch.bfloat16, device="meta")
-    calls = timer.cold_calls({"x": 1, "weight": weight}, ["weight"])
+    timer, weight = (
+        Timer(last_level_cache_bytes(MI300X), 192 << 30),
+        torch.empty(896, 7168, dtype=torch.bfloat16, device="meta"),
+    )
+    calls = timer.cold_calls({"x": 1, "weight": weight}, ["weight"], weight.nbytes)
     assert timer.cover_bytes >= 2 * 256 << 20
     assert len({id(copy) for _, copy in calls}) * weight.nbytes >= timer.cover_bytes
     assert "1024 MiB" in timer.cache_policy

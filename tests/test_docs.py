@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from kernelpick.core.snapshot import shipped
+from kernelpick.core.target import CPU
 from kernelpick.tuner import Campaign
 from kernelpick.tuner.plan import plan_families
 from tests.harness import ROOT, run_json, write_campaign
@@ -27,7 +28,7 @@ def test_python_examples_run(page, tmp_path):
 
 def test_the_example_campaign_is_valid(tmp_path):
     (tmp_path / "example.yaml").write_text(blocks(ROOT / "docs" / "campaigns.md", "yaml")[0])
-    (plan,) = plan_families(Campaign.from_file(tmp_path / "example.yaml"), shipped().ops)
+    (plan,) = plan_families(Campaign.from_file(tmp_path / "example.yaml"), shipped().ops, CPU)
     assert plan.weights == {1: 100, 8: 10, 16: 1}
 
 

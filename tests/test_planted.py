@@ -79,7 +79,7 @@ def test_events_rank_short_kernels_as_graphs_do():
     from kernelpick.tuner.worker.timing import GpuTimer
 
     def sample_us(graphs, cost):
-        timer = GpuTimer(1 << 20, graphs)
+        timer = GpuTimer(1 << 20, 1 << 30, graphs)
         replay = timer.record(torch.cuda._sleep, [(cost * 2000,)] * 32)
         return min(timer.sample_us(replay, 32) for _ in range(5))
 

@@ -3,6 +3,7 @@
 import pytest
 
 from kernelpick.core.snapshot import shipped
+from kernelpick.core.target import parse_target
 from kernelpick.core.values import canonical_json
 from kernelpick.kernels.registry import builtin_ops
 from kernelpick.resolver import Resolver
@@ -23,7 +24,7 @@ def test_the_descriptions_match_the_code():
 @pytest.mark.parametrize("file", sorted((ROOT / "configs" / "campaigns").glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_shipped_campaign_has_current_h100_winners_at_every_size(file):
     resolver = Resolver()
-    for plan in plan_families(Campaign.from_file(file.stem), shipped().ops):
+    for plan in plan_families(Campaign.from_file(file.stem), shipped().ops, parse_target("h100")):
         for tokens in range(1, max(plan.sizes) + 1):
             choice = resolver.resolve(plan.spec.name, target="h100", toolchain=H100, **plan.shape(tokens))
             assert (choice.evidence, choice.stale) == ("measured", False), choice

@@ -23,6 +23,8 @@ from kernelpick.tuner.runner import Runner
 # A candidate whose first samples are this many times the best so far gets no more. One that spills gets less slack.
 HOPELESS = 1.5
 HOPELESS_IF_SPILLING = 1.1
+# A default or baseline this many times slower than the best is left out of heats, whose length it would set.
+FAR_BEHIND = 8.0
 
 
 class Bench:
@@ -41,6 +43,8 @@ class Bench:
         self.target = ledger.subject.target
         self.deadline = math.inf
         self.skipped: dict[int, str] = {}
+        # At each size, the bytes of weights that a call reads, and the time of a plain read of as many.
+        self.floors: dict[int, tuple[int, float | None]] = {}
         self._served, self._runner, self._tick = served, runner, tick
         self._standing: dict[int, list[Candidate]] = {}
         self._builds: dict[Candidate, Future[Build]] = {}
@@ -70,6 +74,10 @@ class Bench:
             defaults = self.defaults(tokens)
             self._standing[tokens] = list(dict.fromkeys([self.incumbent(tokens), defaults[0], defaults[-1]]))
         return self._standing[tokens]
+
+    def is_far_behind(self, candidate: Candidate, tokens: int) -> bool:
+        trial = self.ledger.timed[tokens].get(candidate)
+        return trial is not None and (trial.latency_us or 0) > FAR_BEHIND * self.ledger.best_us(tokens)
 
     def build(self, candidate: Candidate, sizes: Iterable[int]) -> Future[Build]:
         future = self._builds.get(candidate)
@@ -148,11 +156,10 @@ class Bench:
             heat = {trial.candidate: trial.samples_us for trial in trials if trial.status == "ok"}
         return heat
 
-    def floor(self) -> tuple[int, float | None]:
-        """The bytes of the family's weights, and the time to read them."""
-        if time.monotonic() > self.deadline:
-            return 0, None
-        return self._runner.floor(self.plan.spec.name, self.plan.shape(self.plan.sizes[0]), self.deadline)
+    def measure_floors(self) -> None:
+        for tokens in self.sizes:
+            if tokens not in self.floors and time.monotonic() < self.deadline:
+                self.floors[tokens] = self._runner.floor(self.plan.spec.name, self.plan.shape(tokens), self.deadline)
 
     def _check_time(self) -> None:
         if time.monotonic() > self.deadline:

@@ -90,7 +90,8 @@ class Campaign(_Model):
         budget: The most time that one run may take. It ends sooner when the search has settled.
         timeout: The most time that one candidate may take to compile, or to run at one size.
         warm_start: Whether results for other families, targets and toolchains guide the search.
-        patience: A size is settled after this many proposals in a row without a gain of 2%.
+        patience: A size is settled after this many proposals in a row without a gain of 2%. By default a tenth
+            of its candidates, from 12 to 32.
     """
 
     name: Annotated[str, Field(min_length=1, max_length=MAX_NAME)] = "campaign"
@@ -99,7 +100,7 @@ class Campaign(_Model):
     sampler: SamplerName = "surrogate"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     warm_start: bool = True
-    patience: Annotated[int, Field(ge=1)] = 32
+    patience: Annotated[int, Field(ge=1)] | None = None
     workloads: Annotated[list[Workload], Field(min_length=1, max_length=MAX_WORKLOADS)]
 
     @property

@@ -40,11 +40,14 @@ def tune_family(
     bench.deadline = hard_stop
     ranges = Ranges(bench)
     winners = ranges.settle(probe_until=start + PROBE_UNTIL * slot_s)
+    bench.ledger.flush()
 
     own = [p for p in served.promotions_of(bench.plan.spec.name, bench.plan.family) if p.subject.target == bench.target]
     previous = store.promotion(bench.ledger.subject)
     winners = _with_untouched(winners, previous.winners if previous else (), bench)
-    result = family_result(bench, ranges.finals, winners, bench.floor() if winners else (0, None))
+    if winners:
+        bench.measure_floors()
+    result = family_result(bench, ranges.finals, winners)
 
     spec = bench.plan.spec
     servable = [spec.variants[d.variant].complete(d.config, bench.target) for d in spec.defaults]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.trial import UNSAFE, Build, Trial
@@ -12,6 +13,8 @@ from kernelpick.core.values import Candidate
 from kernelpick.core.winners import Subject
 from kernelpick.store import Store
 from kernelpick.tuner.judge import Heat
+
+_writer = ThreadPoolExecutor(1, "kernelpick-write")
 
 
 class Ledger:
@@ -30,6 +33,7 @@ class Ledger:
         self.counts: Counter[str] = Counter()
         self._heats: dict[int, dict[str, dict[Candidate, Trial]]] = defaultdict(dict)
         self._store = store
+        self._writing: Future[None] | None = None
         for build in store.builds(subject) if store else ():
             # A timeout may say more of a busy screening machine than of the candidate. One in `tune` is also a trial.
             forgiven = build.status == "timeout" or (retry_failed and build.status != "ok")
@@ -57,7 +61,7 @@ class Ledger:
 
     def record(self, trials: Sequence[Trial]) -> None:
         assert self._store
-        self._store.add_trials(self.campaign, self.subject, trials)
+        self._write(self._store.add_trials, self.campaign, self.subject, trials)
         for trial in trials:
             self._note(trial)
             self.counts["trials"] += trial.stage != "final"
@@ -65,8 +69,19 @@ class Ledger:
     def record_build(self, build: Build) -> None:
         assert self._store
         if self.builds.get(build.candidate) != build:
-            self._store.add_builds(self.subject, [build])
+            self._write(self._store.add_builds, self.subject, [build])
             self.builds[build.candidate] = build
+
+    def _write(self, write: Callable[..., None], *arguments: object) -> None:
+        """Starts at once and goes on beside the next measurement, since a commit takes about as long as a trial."""
+        self.flush()
+        self._writing = _writer.submit(write, *arguments)
+
+    def flush(self) -> None:
+        """Waits until all that was recorded is committed, and raises what the store did."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
     def latencies_us(self, tokens: int) -> dict[Candidate, float]:
         """The quick timings at a size, fastest first, of the candidates that are still in."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.spec import OpSpec, find_op
+from kernelpick.core.target import Target
 from kernelpick.core.values import Value, Values, spell
 from kernelpick.tuner.campaign import Campaign, Workload
 
@@ -33,24 +35,35 @@ class FamilyPlan:
         return f"{self.spec.name} {spell({k: v for k, v in self.family.items() if v != defaults[k]})}".strip()
 
 
-def plan_families(campaign: Campaign, ops: Mapping[str, OpSpec]) -> list[FamilyPlan]:
+def plan_families(campaign: Campaign, ops: Mapping[str, OpSpec], target: Target) -> list[FamilyPlan]:
     """Raises `InputError` for a shape that no lookup could ask for, before it costs any device time."""
     plans: dict[tuple[str, Values], FamilyPlan] = {}
     for index, workload in enumerate(campaign.workloads):
+        weights = workload.weight * (len(workload.tokens) // len(workload.weight))
         try:
-            new = _plan(workload, find_op(ops, workload.op))
-            plan = plans.setdefault((workload.op, new.family), new)
-            if plan != new:
-                raise InputError(f"{plan} is listed before with other variants or another space; make them the same")
+            for new in _plans(workload, find_op(ops, workload.op), target):
+                plan = plans.setdefault((workload.op, new.family), new)
+                if plan != new:
+                    raise InputError(
+                        f"{plan} is listed before with other variants or another space; make them the same"
+                    )
+                for tokens, weight in zip(workload.tokens, weights, strict=True):
+                    plan.weights[tokens] = plan.weights.get(tokens, 0.0) + weight
         except InputError as error:
             raise type(error)(f"workloads[{index}]: {error}") from None
-        weights = workload.weight * (len(workload.tokens) // len(workload.weight))
-        for tokens, weight in zip(workload.tokens, weights, strict=True):
-            plan.weights[tokens] = plan.weights.get(tokens, 0.0) + weight
     return list(plans.values())
 
 
-def _plan(workload: Workload, spec: OpSpec) -> FamilyPlan:
+def _families(spec: OpSpec, shape: Mapping[str, Any], target: Target) -> list[Values]:
+    """A field that is chosen per family may list several values. Left out, it takes those that suit the target."""
+    shapes = spec.alternatives(shape, target)
+    for name in (f.name for f in spec.fields if f.per_family):
+        if isinstance(values := shape.get(name), list) and values:
+            shapes = [{**one, name: value} for one in shapes for value in values]
+    return list(dict.fromkeys(map(spec.family, shapes)))
+
+
+def _plans(workload: Workload, spec: OpSpec, target: Target) -> list[FamilyPlan]:
     if "tokens" in workload.shape:
         raise InputError("tokens does not go in shape; list it beside shape, as in `tokens: [1, 8, 16]`")
     variants = [spec.variant(name) for name in sorted(set(workload.variants or spec.variants))]
@@ -63,4 +76,5 @@ def _plan(workload: Workload, spec: OpSpec) -> FamilyPlan:
                 raise InputError(
                     f"{name} does not offer {show(value)}. Valid: {', '.join(map(str, dict.fromkeys(offered)))}"
                 )
-    return FamilyPlan(spec, spec.family(workload.shape), [variant.name for variant in variants], workload.space)
+    names = [variant.name for variant in variants]
+    return [FamilyPlan(spec, family, names, workload.space) for family in _families(spec, workload.shape, target)]

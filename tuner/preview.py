@@ -23,7 +23,7 @@ def preview(
     """For each size: its candidates, how many are measured or known to fail, and how many are new."""
     with contextlib.closing(start_runner(modules, devices, campaign.timeout_s)) as runner:
         machine = runner.machine
-    plans, families = plan_families(campaign, machine.ops), []
+    plans, families = plan_families(campaign, machine.ops, machine.target), []
     with Store.if_present(db) or contextlib.nullcontext() as store:
         served = store.compose() if store else shipped()
         for plan in plans:

@@ -22,7 +22,7 @@ from kernelpick.core.trial import Status
 
 START_TIMEOUT_S = 300.0
 _POLL_S = 0.1
-_WORKER = "kernelpick.tuner.worker.main"
+_PRELOAD = "kernelpick.tuner.worker.preload"
 _starting = threading.Lock()
 
 
@@ -44,7 +44,7 @@ class SetupError(KernelpickError):
 
 def warm_up() -> None:
     """Starts the server that children are forked from, so that it imports torch while the caller does other things."""
-    multiprocessing.forkserver.set_forkserver_preload([_WORKER])
+    multiprocessing.forkserver.set_forkserver_preload([_PRELOAD])
     with _main_hidden():
         multiprocessing.forkserver.ensure_running()
 

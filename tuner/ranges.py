@@ -80,6 +80,14 @@ class Ranges:
     def _holder(self, tokens: int, heat: judge.Heat) -> Candidate | None:
         return next((candidate for candidate in self._bench.standing(tokens) if candidate in heat), None)
 
+    def _rivals(self, tokens: int, judged_at: Sequence[int]) -> list[Candidate]:
+        """The incumbent, and the default and PyTorch unless they are far behind at all of `judged_at`."""
+        incumbent, *others = self._bench.standing(tokens)
+        return [incumbent, *(c for c in others if not all(self._bench.is_far_behind(c, size) for size in judged_at))]
+
+    def _rivals_between(self, tokens: int) -> list[Candidate]:
+        return self._rivals(tokens, sorted(self.finals, key=lambda size: abs(size - tokens))[:2])[:2]
+
     def _close(self, tokens: int, among: Sequence[Candidate] | None = None, factor: float = _CLOSE) -> list[Candidate]:
         """The legal candidates whose quick timing is close to the best, fastest first."""
         limit_us = factor * self._ledger.best_us(tokens)
@@ -113,7 +121,7 @@ class Ranges:
             leaders = [c for size in sizes for c in self._close(size)[:1]]
             finalists = [c for count, factor in FINALISTS for c in self._close(tokens, factor=factor)[:count]]
             finalists += self._close(tokens, leaders, factor=1.5)[:3]
-            entrants = list(dict.fromkeys([*self._bench.standing(tokens), *finalists]))
+            entrants = list(dict.fromkeys([*self._rivals(tokens, [tokens]), *finalists]))
             heat = self._bench.heat(tokens, entrants, self._rounds(tokens, entrants, len(sizes) - len(self.finals)))
             if tokens in self._bench.skipped or all(candidate in heat for candidate in finalists):
                 return heat
@@ -137,10 +145,10 @@ class Ranges:
             decided = sorted(self.picks, key=lambda size: (max(size / tokens, tokens / size), -size))
             chosen = list(dict.fromkeys(self.picks[size] for size in decided))
             contenders = [c for size in (high, low) for c in list(self._ledger.latencies_us(size))[:CONTENDERS]]
-            for candidate in dict.fromkeys([*chosen[:4], *contenders, *self._bench.standing(tokens)]):
+            for candidate in dict.fromkeys([*chosen[:4], *contenders, *self._rivals(tokens, [low, high])]):
                 self._bench.measure(candidate, [tokens])
             # The nearest winners always enter, so that one disturbed quick timing does not add a winner.
-            entrants = [*self._bench.standing(tokens)[:2], *chosen[:2]]
+            entrants = [*self._rivals(tokens, [low, high])[:2], *chosen[:2]]
             entrants += [*self._close(tokens)[:2], *self._close(tokens, chosen)[:2]]
             if heat := self._bench.heat(tokens, entrants, PROBE_ROUNDS):
                 tied = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)
@@ -161,7 +169,7 @@ class Ranges:
             else:
                 # A step comes just after a round size. If it did not, halve the gap.
                 tokens = _roundest_between(low, high) if low % 2 else low + 1
-                if heat := self._bench.heat(tokens, [below, above, *self._bench.standing(tokens)[:2]], PROBE_ROUNDS):
+                if heat := self._bench.heat(tokens, [below, above, *self._rivals_between(tokens)], PROBE_ROUNDS):
                     tied = judge.acceptable(heat, self._holder(tokens, heat))
                     self.picks[tokens] = next(c for c in (above, below, *tied) if c in tied)
                     gaps += (tokens, high), (low, tokens)
@@ -169,7 +177,7 @@ class Ranges:
     def _fill(self, low: int, high: int) -> None:
         """Gives a gap that is not worth halving to the one that loses least at its two ends."""
         ends = (low + 1, high - 1)
-        rivals = [self.picks[high], self.picks[low], *(c for tokens in ends for c in self._bench.standing(tokens)[:2])]
+        rivals = [self.picks[high], self.picks[low], *(c for tokens in ends for c in self._rivals_between(tokens))]
         heats = [self._bench.heat(tokens, rivals, PROBE_ROUNDS) for tokens in ends]
         if passed := [candidate for candidate in rivals if all(candidate in heat for heat in heats)]:
             pick = min(

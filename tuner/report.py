@@ -34,7 +34,10 @@ class SizeResult:
 
 @dataclass(frozen=True)
 class FamilyResult:
-    """`failures` counts candidates by cause, each cause with one example. The other counts are this run's."""
+    """`failures` counts candidates by cause, each cause with one example. The other counts are this run's.
+
+    `weight_bytes` and `floor_us` are those of the smallest size.
+    """
 
     op: str
     family: Mapping[str, Any]
@@ -79,9 +82,8 @@ class TuneReport:
 OUT_OF_BUDGET = "the budget ended first"
 
 
-def family_result(
-    bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Winner], floor: tuple[int, float | None]
-) -> FamilyResult:
+def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Winner]) -> FamilyResult:
+    weight_bytes, floor_us = bench.floors.get(bench.plan.sizes[0], (0, None))
     by_cause: dict[str, list[Trial]] = defaultdict(list)
     for failure in bench.ledger.failures.values():
         by_cause[failure.status].append(failure)
@@ -89,7 +91,7 @@ def family_result(
         op=bench.plan.spec.name,
         family=dict(bench.plan.family),
         label=str(bench.plan),
-        sizes=[_size_result(bench, tokens, finals.get(tokens, {}), winners, floor[1]) for tokens in bench.plan.sizes],
+        sizes=[_size_result(bench, tokens, finals.get(tokens, {}), winners) for tokens in bench.plan.sizes],
         ranges=[
             {"low": w.low, "high": w.high, "variant": w.candidate.variant, "config": dict(w.candidate.config)}
             for w in winners
@@ -98,16 +100,14 @@ def family_result(
             cause: {"count": len(trials), "example": f"{trials[0].candidate}: {trials[0].detail}"}
             for cause, trials in sorted(by_cause.items())
         },
-        weight_bytes=floor[0],
-        floor_us=floor[1],
+        weight_bytes=weight_bytes,
+        floor_us=floor_us,
         compiled=bench.ledger.counts["compiled"],
         trials=bench.ledger.counts["trials"],
     )
 
 
-def _size_result(
-    bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner], floor_us: float | None
-) -> SizeResult:
+def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner]) -> SizeResult:
     winner = next((winner for winner in winners if tokens in winner.latency_us), None)
     if winner is None:
         all_failed = not bench.ledger.latencies_us(tokens) and all(
@@ -121,11 +121,14 @@ def _size_result(
     if candidate in heat:
         low, middle, high = statistics.quantiles(heat[candidate], n=4)
         result["spread"] = round((high - low) / middle, 4)
-    if (baseline := bench.defaults(tokens)[-1]) in heat:
-        result["torch_us"] = round(statistics.median(heat[baseline]), 3)
-        result["speedup"] = round(result["torch_us"] / latency_us, 3)
+    baseline = bench.defaults(tokens)[-1]
+    torch_us = (
+        statistics.median(heat[baseline]) if baseline in heat else bench.ledger.latencies_us(tokens).get(baseline)
+    )
+    if torch_us:
+        result |= {"torch_us": round(torch_us, 3), "speedup": round(torch_us / latency_us, 3)}
     if build := bench.ledger.builds.get(candidate):
         result["spills"] = build.resources.get("spills")
-    if floor_us:
+    if floor_us := bench.floors.get(tokens, (0, None))[1]:
         result["floor_share"] = round(floor_us / latency_us, 3)
     return SizeResult(tokens, "kept" if candidate == bench.incumbent(tokens) else "promoted", **result)

@@ -127,6 +127,7 @@ def screen(
             if build.status == "ok" and build.detail:
                 raise InputError(f"cannot compile {ledger.spec.name} {spell(ledger.subject.family)}: {build.detail}")
             ledger.record_build(build)
+            ledger.flush()
             progress(done := done + 1, sum(map(len, jobs)))
     return [
         row for (plan, candidates), ledger in zip(work, ledgers, strict=True) for row in _rows(plan, candidates, ledger)

@@ -20,6 +20,8 @@ from kernelpick.tuner.surrogate import Hint
 # A size with no more candidates than this is measured whole, whatever the patience.
 SMALL_SPACE = 64
 GAIN = 0.02
+# The default patience is a tenth of a size's candidates, within these. Each size also hears of the others' proposals.
+LEAST_PATIENCE, MOST_PATIENCE = 12, 32
 IN_THE_RUNNING = 2.0
 
 
@@ -123,6 +125,8 @@ class Search:
                     return
                 covered, self._seeds = True, deque(self._owed())
                 continue
+            if not any(future.done() for future, _ in self._in_flight.values()):
+                self._bench.measure_floors()  # The device would stand idle while the first candidates compile.
             wait([future for future, _ in self._in_flight.values()], max(0, until - time.monotonic()), FIRST_COMPLETED)
             if ready := next((c for c, (future, _) in self._in_flight.items() if future.done()), None):
                 self._measure(ready)
@@ -130,7 +134,9 @@ class Search:
     def _is_settled(self, size: _Size, under_way: int = 0) -> bool:
         if not size.proposer.remaining or size.tokens in self._bench.skipped:
             return True
-        return len(size.proposer.space.rows) > SMALL_SPACE and size.fruitless + under_way >= self._patience
+        candidates = len(size.proposer.space.rows)
+        patience = self._patience or min(max(candidates // 10, LEAST_PATIENCE), MOST_PATIENCE)
+        return candidates > SMALL_SPACE and size.fruitless + under_way >= patience
 
     def _propose(self) -> bool:
         while self._seeds:

@@ -59,8 +59,8 @@ def tune(
     """
     campaign = campaign if isinstance(campaign, Campaign) else Campaign.from_file(campaign)
     with contextlib.closing(start_runner(modules, devices, campaign.timeout_s)) as runner:
-        plans = plan_families(campaign, runner.machine.ops)
         machine = runner.machine
+        plans = plan_families(campaign, machine.ops, machine.target)
         workers = max(1, core_count() - 2)  # One core each is left for this process and for the measuring child.
         builder = Builder(modules, machine.target, machine.lds_bytes, campaign.timeout_s, workers)
         with contextlib.closing(builder), Store(db or Settings.from_environment().db_or_default) as store:
@@ -115,7 +115,7 @@ def run_campaign(
                 slot_s = min(left_s, max(_LEAST_SLOT_S, left_s * waiting[index] / sum(waiting.values())))
                 results[index] = tune_family(bench, campaign, store, served, slot_s, end + GRACE_S + runner.restart_s)
             else:
-                results[index] = family_result(bench, {}, [], (0, None))
+                results[index] = family_result(bench, {}, [])
             del waiting[index]
         digest = store.publish(f"campaign {campaign.name}").digest if publish else None
         report = TuneReport(
@@ -135,6 +135,8 @@ def run_campaign(
         raise
     finally:
         with contextlib.suppress(KernelpickError):  # If the database is what failed, that is the error to show.
+            for bench in benches:
+                bench.ledger.flush()
             store.end_campaign(run, status)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,13 +28,18 @@ def copy_of(value: Any) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device).copy_(value)
 
 
+def bytes_of(values: Iterable[Any]) -> int:
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+
+
 class Case:
     """One set of inputs and what they should give. Candidates only ever see copies, so nothing needs undoing."""
 
-    def __init__(self, op: Op, shape: Shape, device: str, seed: int) -> None:
-        self._pristine = op.inputs(shape, Inputs(device, seed))
+    def __init__(self, op: Op, shape: Shape, device: str, seed: int, edge_cases: bool = False) -> None:
+        self._pristine = op.inputs(shape, Inputs(device, seed, edge_cases))
         self._wanted = op.reference(**self.arguments())
         self._tolerance = op.tolerance(shape)
+        self.nbytes = bytes_of([*self._pristine.values(), *self._wanted.values()])
 
     def arguments(self) -> Arguments:
         return {name: copy_of(value) for name, value in self._pristine.items()}
@@ -66,5 +71,8 @@ class Case:
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if all(t.is_contiguous() and not t.storage_offset() for t in (a, b)) and a.nbytes and a.nbytes % 8 == 0:
+        # Eight bytes at a time is several times faster.
+        return torch.equal(a.view(-1).view(torch.int64), b.view(-1).view(torch.int64))
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(a.element_size(), torch.int64)
     return torch.equal(a.view(bits), b.view(bits))

@@ -1,4 +1,4 @@
-"""A child's loop: take a job, run it, answer. The fork server imports this module, and must not touch a GPU."""
+"""A child's loop: take a job, run it, answer."""
 
 from __future__ import annotations
 

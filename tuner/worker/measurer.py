@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import random
 import statistics
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +25,7 @@ from kernelpick.tuner.machine import Machine
 from kernelpick.tuner.worker import floor
 from kernelpick.tuner.worker.check import Case, Verdict
 from kernelpick.tuner.worker.failures import DeviceSpoiled, summarise
+from kernelpick.tuner.worker.stock import Stock, memory_bytes
 from kernelpick.tuner.worker.timing import MAX_CALLS, Call, GpuTimer, Timer, cpu_cache_bytes
 
 FIRST_SAMPLES = 2
@@ -32,7 +33,6 @@ SEARCH_SAMPLES = 5
 # A sample lasts about this long, so that the few microseconds of a replay's own cost are lost in it.
 SEARCH_SAMPLE_US = 400
 FINAL_SAMPLE_US = 800
-_CHECK_COPIES = 4  # At the least: two cases, a candidate's copy, and the reference's wider one.
 
 
 class _Failed(Exception):
@@ -57,14 +57,25 @@ class Measurer:
             )
             raise InputError(f"cannot tune on the GPU: {cause}. Run `kernelpick doctor`")
         self._graphs = graphs
-        self._seeds = random.Random()
-        self._calls: dict[tuple[str, Values], list[Call]] = {}
+        # Triton builds its driver and hashes itself at the first launch. That can go on while the device is set up.
+        jobs = (lambda: triton.runtime.driver.active.utils, triton.runtime.cache.triton_key)
+        self._warming = [threading.Thread(target=_quietly, args=[job]) for job in jobs if self._device == "cuda"]
+        for thread in self._warming:
+            thread.start()
+        self._floors_us: dict[int, float] = {}
 
     @functools.cached_property
     def _timer(self) -> Timer:
         if self._device == "cpu":
-            return Timer(cpu_cache_bytes())
-        return GpuTimer(hardware.cache_bytes_of(0), self._graphs)
+            return Timer(cpu_cache_bytes(), memory_bytes("cpu"))
+        timer = GpuTimer(hardware.cache_bytes_of(0), memory_bytes("cuda"), self._graphs)
+        for thread in self._warming:
+            thread.join()
+        return timer
+
+    @functools.cached_property
+    def _stock(self) -> Stock:
+        return Stock(self._device, self._timer)
 
     def describe(self) -> Machine:
         target = hardware.target_of(0 if self._device == "cuda" else -1)
@@ -79,7 +90,7 @@ class Measurer:
     def trial(self, name: str, candidate: Candidate, shape: Values, hopeless_us: float) -> Trial:
         """A check and a quick timing, cut short if the first samples are all over `hopeless_us`."""
         op = self._ops[name]
-        case, calls = self._case(op, shape), self._cold_calls(op, shape)
+        case, calls = self._stock.get(op, shape)
         try:
             with self._blaming(op, candidate, shape) as (run, blank):
                 trial = _passed(blank, case.check(run))
@@ -97,7 +108,8 @@ class Measurer:
     def heat(self, name: str, candidates: Sequence[Candidate], shape: Values, rounds: int) -> list[Trial]:
         """Checks each candidate through replays on changed inputs, then times those that pass, interleaved."""
         op = self._ops[name]
-        cases, calls = [self._case(op, shape) for _ in range(2)], self._cold_calls(op, shape)
+        usual, calls = self._stock.get(op, shape)
+        cases = [usual, self._stock.new_case(op, shape, edge_cases=True)]
         trials, lengths = {}, []
         for candidate in candidates:
             try:
@@ -124,21 +136,20 @@ class Measurer:
         return [replace(trial, samples_us=_rounded(samples.get(c, ()))) for c, trial in trials.items()]
 
     def floor(self, name: str, shape: Values) -> tuple[int, float | None]:
-        """The bytes of the op's weights, and the time to read them."""
+        """The bytes of the op's weights that a call reads, and the time to read them."""
         op = self._ops[name]
-        arguments = op.inputs(shape, Inputs("meta"))
-        nbytes = sum(arguments[cold].nbytes for cold in op.cold if isinstance(arguments[cold], torch.Tensor))
-        if not nbytes:
-            return 0, None
-        self._calls.clear()
-        calls = self._timer.cold_calls({"words": floor.words_like(nbytes, self._device)}, ["words"])
-        times = []
-        for read in floor.readers(self._device):
-            read(*calls[0])
-            batch = self._batch(read, calls, FINAL_SAMPLE_US)
-            replay = self._timer.record(read, batch)
-            times.append(statistics.median(self._timer.sample_us(replay, len(batch)) for _ in range(9)))
-        return nbytes, round(min(times), 4)
+        nbytes = op.bytes_read(op.inputs(shape, Inputs(self._device if op.cold_share else "meta")))
+        if nbytes and nbytes not in self._floors_us:
+            calls = self._timer.cold_calls({"words": floor.words_like(nbytes, self._device)}, ["words"], nbytes)
+            self._timer.drop_copies()
+            times = []
+            for read in floor.readers(self._device):
+                read(*calls[0])
+                batch = self._batch(read, calls, FINAL_SAMPLE_US)
+                replay = self._timer.record(read, batch)
+                times.append(statistics.median(self._timer.sample_us(replay, len(batch)) for _ in range(9)))
+            self._floors_us[nbytes] = round(min(times), 4)
+        return nbytes, self._floors_us.get(nbytes)
 
     def _check_replays(self, run: Callable[..., None], blank: Trial, cases: Sequence[Case]) -> Trial:
         # As an engine does: a warm-up call, then a capture on the same tensors.
@@ -151,22 +162,6 @@ class Measurer:
             replay()
             _passed(blank, case.judge(arguments), "when run again on changed inputs, ")
         return trial
-
-    def _case(self, op: Op, shape: Values) -> Case:
-        if self._device == "cpu":
-            _require_memory(op, shape)
-        return Case(op, shape, self._device, self._seeds.getrandbits(31))
-
-    def _cold_calls(self, op: Op, shape: Values) -> list[Call]:
-        key = (op.name, shape)
-        if key not in self._calls:
-            same_family = all(
-                name == op.name and {**held, "tokens": 0} == {**shape, "tokens": 0} for name, held in self._calls
-            )
-            if not same_family or len(self._calls) >= 16:
-                self._calls.clear()
-            self._calls[key] = self._timer.cold_calls(op.inputs(shape, Inputs(self._device)), op.cold)
-        return self._calls[key]
 
     def _batch(self, run: Callable[..., object], calls: list[Call], sample_us: float) -> list[Call]:
         once_us = self._timer.sample_us(lambda: run(*calls[-1]), 1)
@@ -203,18 +198,9 @@ class Measurer:
         return "error"
 
 
-def _require_memory(op: Op, shape: Values) -> None:
-    """A GPU refuses too large an allocation at once. The host grants it, and swaps or kills later."""
-    try:
-        arguments = op.inputs(shape, Inputs("meta"))
-    except Exception:  # noqa: BLE001 - an op need not support this, and making its real inputs reports any fault.
-        return
-    needed = sum(value.nbytes for value in arguments.values() if isinstance(value, torch.Tensor))
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed * _CHECK_COPIES > memory:
-        raise MemoryError(
-            f"checking {needed / 2**30:.3g} GiB of tensors needs more than this machine's {memory >> 30} GiB"
-        )
+def _quietly(job: Callable[[], object]) -> None:
+    with contextlib.suppress(Exception):  # The first launch meets the same error, and reports it.
+        job()
 
 
 def _passed(trial: Trial, verdict: Verdict, context: str = "") -> Trial:

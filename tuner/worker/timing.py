@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kernelpick.kernels.launch import cdiv
-from kernelpick.tuner.worker.check import Arguments, copy_of
+from kernelpick.tuner.worker.check import Arguments, bytes_of, copy_of
 
 # Well under the thousand launches beyond which HIP graphs have been reported to crash.
 MAX_CALLS = 128
@@ -28,7 +28,8 @@ class Timer:
 
     mode = "eager"
 
-    def __init__(self, cache_bytes: int) -> None:
+    def __init__(self, cache_bytes: int, memory_bytes: int) -> None:
+        self._room_bytes = memory_bytes // 4
         self.cover_bytes = CACHE_MULTIPLE * cache_bytes
         self._copies: dict[str, list[torch.Tensor]] = {}
 
@@ -36,23 +37,25 @@ class Timer:
     def cache_policy(self) -> str:
         return f"weights rotated over up to {self.cover_bytes >> 20} MiB"
 
-    def cold_calls(self, arguments: Arguments, cold: Sequence[str]) -> list[Call]:
+    def cold_calls(self, arguments: Arguments, cold: Sequence[str], bytes_read: int) -> list[Call]:
         """`MAX_CALLS` calls that differ only in which copy of the `cold` arguments they read."""
         names = [name for name in cold if isinstance(arguments[name], torch.Tensor)]
-        count = min(MAX_CALLS, cdiv(self.cover_bytes, max(1, sum(arguments[name].nbytes for name in names))))
-        self._copies = {name: self._copies_of(name, arguments[name], count) for name in names}
-        turns = ({name: copies[i % count] for name, copies in self._copies.items()} for i in range(MAX_CALLS))
+        fitting = self._room_bytes // max(1, bytes_of(arguments[name] for name in names))
+        count = max(1, min(MAX_CALLS, fitting, cdiv(self.cover_bytes, max(1, bytes_read))))
+        copies = {name: self._copies_of(name, arguments[name], count) for name in names}
+        turns = ({name: held[i % count] for name, held in copies.items()} for i in range(MAX_CALLS))
         return [tuple((arguments | turn).values()) for turn in turns]
 
     def _copies_of(self, name: str, tensor: torch.Tensor, count: int) -> list[torch.Tensor]:
+        # A family's sizes share their weights.
         held = self._copies.get(name, [])
-        if len(held) == count and (held[0].shape, held[0].stride(), held[0].dtype) == (
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-        ):
-            return held  # A family's sizes share their weights.
-        return [copy_of(tensor) for _ in range(count)]
+        if held and (held[0].shape, held[0].stride(), held[0].dtype) != (tensor.shape, tensor.stride(), tensor.dtype):
+            held = []
+        self._copies[name] = held = held + [copy_of(tensor) for _ in range(count - len(held))]
+        return held
+
+    def drop_copies(self) -> None:
+        self._copies.clear()
 
     def record(self, run: Callable[..., object], calls: Sequence[Call]) -> Replay:
         return lambda: [run(*call) for call in calls]
@@ -69,8 +72,8 @@ class Timer:
 class GpuTimer(Timer):
     """Times with device events: around a graph's replay, or around queued launches where graphs do not work."""
 
-    def __init__(self, cache_bytes: int, graphs: bool) -> None:
-        super().__init__(cache_bytes)
+    def __init__(self, cache_bytes: int, memory_bytes: int, graphs: bool) -> None:
+        super().__init__(cache_bytes, memory_bytes)
         self.mode = "graph" if graphs else "events"
         # One stream for everything: BLAS libraries set up for each stream, and cannot do so during a capture.
         torch.cuda.set_stream(torch.cuda.Stream())
