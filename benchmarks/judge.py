@@ -13,6 +13,7 @@ from kernelpick.core.values import spell
 from kernelpick.kernels import hardware
 
 Name = TypeVar("Name", bound=Hashable)
+Turn = TypeVar("Turn")
 REPLAYS = 21
 
 
@@ -29,14 +30,15 @@ def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
 
 
 def side_by_side(
-    contenders: Mapping[Name, Callable[[torch.Tensor], object]], weights: Sequence[torch.Tensor], laps: int = 1
+    contenders: Mapping[Name, Callable[[Turn], object]], weights: Sequence[Turn], laps: int = 1
 ) -> dict[Name, float]:
     """Microseconds a call: the median of interleaved replays of one graph that goes `laps` times round `weights`."""
     graphs, stream = {}, torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for name, run in contenders.items():
-            run(weights[0])
+            for weight in weights:
+                run(weight)
             graphs[name] = torch.cuda.CUDAGraph()
             graphs[name].capture_begin()
             for weight in list(weights) * laps:

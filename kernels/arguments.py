@@ -1,4 +1,4 @@
-"""Checking a call's tensors, before any launch."""
+"""Checking a call's arguments, before any launch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,20 @@ from typing import Any
 
 import torch
 
-from kernelpick.core.errors import InputError
+from kernelpick.core.errors import InputError, show
+
+FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+FLOATS = tuple(FLOAT_NAMES)
+INDICES = (torch.int32, torch.int64)
+
+
+def dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def expect_size(name: str, value: Any, most: int = 2**31 - 1) -> None:
+    if value.__class__ is not int or not 1 <= value <= most:
+        raise InputError(f"{name} must be an int from 1 to {most}, got {show(value)}")
 
 
 def expect_tensor(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from kernelpick.core.choice import Choice
+from kernelpick.core.family_choice import FamilyChoice
 from kernelpick.core.values import spell
 from kernelpick.kernels import hardware
 from kernelpick.kernels.launch import Recording, current_device, triton
@@ -37,19 +37,17 @@ class _Dispatcher:
         self._described: set[Op] = set()
         self._lock = threading.Lock()
 
-    def resolve(self, op: Op, device: int, shape: dict[str, Any]) -> Choice:
+    def resolver_for(self, op: Op) -> Resolver:
         with self._lock:
             if self._resolver is None:
                 self._resolver = Resolver()
             if op not in self._described:
                 self._resolver._describe(op.spec)
                 self._described.add(op)
-        target = hardware.target_of(device)
-        toolchain = spell(hardware.toolchain_for(target), ",")
-        return self._resolver.resolve(op.name, target=target.name, toolchain=toolchain, **shape)
+            return self._resolver
 
     def first_call(self, op: Op, device: int, arguments: tuple[Any, ...], shape: dict[str, Any]) -> _Decision:
-        choice = self.resolve(op, device, shape)
+        choice = self.resolver_for(op).resolve(op.name, **_asker(device), **shape)
         run, config = op.runs[choice.variant], choice.config
         if device >= 0 and choice.variant in op.replayable:
             tensors = [argument for argument in arguments if isinstance(argument, _Tensor)]
@@ -61,6 +59,15 @@ class _Dispatcher:
 _dispatcher = _Dispatcher(None)
 
 
+def _asker(device: int) -> dict[str, Any]:
+    target = hardware.target_of(device)
+    return {"target": target.name, "toolchain": spell(hardware.toolchain_for(target), ",")}
+
+
+def resolve_family(op: Op, device: int, family: dict[str, Any]) -> FamilyChoice:
+    return _dispatcher.resolver_for(op).resolve_family(op.name, **_asker(device), **family)
+
+
 def use_resolver(resolver: Resolver | None) -> None:
     """Makes every op's function ask `resolver`. With None, the next call makes a default `Resolver()`."""
     global _dispatcher
@@ -70,7 +77,7 @@ def use_resolver(resolver: Resolver | None) -> None:
 def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
     """Resolves `shape` for the first argument's device, and runs the choice on `arguments`.
 
-    The shape must settle each tensor's sizes and dtype, and the other arguments must be hashable.
+    The shape must settle each tensor's sizes, and the other arguments must be hashable.
     """
     device = arguments[0].get_device()
     if device >= 0 and device != current_device():
@@ -82,7 +89,7 @@ def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
         if isinstance(argument, _Tensor):
             pointer = argument.data_ptr()
             pointers.append(pointer)
-            traits += argument.stride(), pointer & 15
+            traits += argument.stride(), argument.dtype, pointer & 15
             if _IS_HIP:  # Buffer instructions are used on storage under 2 GiB.
                 traits.append(argument.untyped_storage().size() >> 31)
         else:

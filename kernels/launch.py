@@ -21,7 +21,7 @@ try:
 except ImportError:
     triton = tl = None
 
-__all__ = ["Kernel", "Recording", "cdiv", "empty", "kernel", "tl", "triton", "workspace"]
+__all__ = ["Kernel", "Recording", "cdiv", "device_function", "empty", "kernel", "tl", "triton", "workspace"]
 
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -71,6 +71,11 @@ class Kernel:
 def kernel(*, do_not_specialize: Sequence[str] = ()) -> Callable[[Callable[..., None]], Kernel]:
     """Takes the place of `@triton.jit`. With the token count in `do_not_specialize`, one binary serves any size."""
     return lambda fn: Kernel(fn, do_not_specialize)
+
+
+def device_function(fn: Callable[..., Any]) -> Any:
+    """Takes the place of `@triton.jit` on a function that kernels call."""
+    return triton.jit(fn) if triton else fn
 
 
 class Recording:

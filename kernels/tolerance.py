@@ -19,7 +19,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Bounds on error, scaled to the reference. Zero for both asks for equal values.
+    """Bounds on error, scaled to the reference. Zero for both asks for equal values, as integers always must be.
 
     Attributes:
         worst: Bounds each element's error, over the larger of its own magnitude and the reference's scale.
@@ -38,6 +38,10 @@ class Tolerance:
         if output.shape != reference.shape:
             return Comparison(math.inf, math.inf, f"has shape {list(output.shape)}, not {list(reference.shape)}")
         if not output.numel():
+            return Comparison(0.0, 0.0, None)
+        if not output.is_floating_point():
+            if wrong := int((output != reference).sum()):
+                return Comparison(math.inf, math.inf, f"has {wrong} of {output.numel()} elements wrong")
             return Comparison(0.0, 0.0, None)
         got, wanted = output.double(), reference.double()
         finite = wanted.isfinite()

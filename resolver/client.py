@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from kernelpick.core.choice import Choice
+from kernelpick.core.family_choice import FamilyChoice, lookup_family
 from kernelpick.core.lookup import lookup
 from kernelpick.core.settings import Settings
 from kernelpick.core.spec import OpSpec, find_op
@@ -68,6 +69,14 @@ class Resolver:
                 self._cache = {}
             self._cache[key] = family, choice
         return choice
+
+    def resolve_family(self, op: str, *, target: str, toolchain: str | None = None, **family: Any) -> FamilyChoice:
+        """The best values for the fields that are fixed once for a family, such as the weights' `layout`.
+
+        Any other field that is left out matches whatever was tuned.
+        """
+        spec = find_op(self._ops, op)
+        return lookup_family(self._snapshot, spec, parse_target(target), family, parse_toolchain(toolchain or ""))
 
     def explain(
         self, op: str, *, target: str, tokens: Any = None, toolchain: str | None = None, **family: Any

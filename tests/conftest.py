@@ -7,6 +7,11 @@ import pytest
 import torch
 
 from kernelpick import kernels
+from tests import interpreter
+from tests.kernel_checks import INTERPRETED
+
+if INTERPRETED:
+    interpreter.mend_bf16()
 
 
 def pytest_collection_modifyitems(items):

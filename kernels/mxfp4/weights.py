@@ -1,0 +1,198 @@
+"""The weights of one projection of all the experts, shuffled once to the layout that suits their device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.kernels.arguments import expect_size, expect_tensor
+from kernelpick.kernels.dispatch import resolve_family
+from kernelpick.kernels.mxfp4 import layouts
+from kernelpick.kernels.mxfp4.layouts import GROUP, LAYOUTS, Form
+
+# Shuffling takes a few times the bytes that it moves, so it goes this many at a time.
+_CHUNK_BYTES = 2**26
+_AS_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mxfp4Weights:
+    """`[experts, n, k]` weights as E2M1 codes, with one E8M0 scale for each 32 along `k`. Make them with a `from_*`.
+
+    A scale byte `s` means `2 ** (s - 127)`: so 0 is `2 ** -127`, not zero. Byte 255 is NaN.
+
+    >>> w, scale = torch.full((4, 32, 32), 0x52, dtype=torch.uint8), torch.full((4, 32, 2), 128, dtype=torch.uint8)
+    >>> weights = Mxfp4Weights.from_plain(w, scale, layout="aiter")
+    >>> weights.shape, weights.dequantize()[0, 0, :2]
+    ((4, 32, 64), tensor([2., 6.]))
+
+    Each constructor takes these keywords:
+        layout: One of the layouts, or `"best"` for the one that the resolver names for the tensors' device.
+        stage, top_k: 1 for the gate and up projection and 2 for the down projection; and the experts for each token.
+            They only help to find the tuned family.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    form: Form
+
+    @classmethod
+    def from_plain(
+        cls, w: Tensor, scale: Tensor, *, stage: int | None = None, top_k: int | None = None, layout: str = "best"
+    ) -> Self:
+        """From `w [experts, n, k / 2]`, the even element in the low nibble, and `scale [experts, n, k / 32]`.
+
+        For stage 1, all the gate rows come first and then all the up rows.
+        """
+        return cls._plain(w, scale, interleaved=False).to(stage=stage, top_k=top_k, layout=layout)
+
+    @classmethod
+    def from_gpt_oss(
+        cls, blocks: Tensor, scales: Tensor, *, stage: int | None = None, top_k: int | None = None, layout: str = "best"
+    ) -> Self:
+        """From a checkpoint's `*_blocks [experts, n, k / 32, 16]` and `*_scales`.
+
+        The rows keep their order, gate and up alternating, so the checkpoint's bias is passed as it is.
+        """
+        blocks = _bytes(blocks)
+        expect_tensor("blocks", blocks, ("experts", "n", "k / 32", GROUP // 2), (torch.uint8,))
+        return cls._plain(blocks.flatten(2), scales, interleaved=True).to(stage=stage, top_k=top_k, layout=layout)
+
+    @classmethod
+    def from_aiter(
+        cls,
+        w: Tensor,
+        scale: Tensor,
+        gate_up: bool = False,
+        *,
+        stage: int | None = None,
+        top_k: int | None = None,
+        layout: str | None = None,
+    ) -> Self:
+        """From what `shuffle_weight_a16w4(w, 16, gate_up)` and `shuffle_scale_a16w4` gave.
+
+        Unless a `layout` is asked for, the tensors are used as they are, with no copy.
+        """
+        w, scale = _bytes(w), _bytes(scale)
+        expect_tensor("w", w, ("experts", "n", "k / 2"), (torch.uint8,), contiguous=True)
+        experts, n, k = len(w), w.shape[1], 2 * w.shape[2]
+        if not w.numel() or n % 32 or k % 128:
+            raise InputError(
+                f"AITER's layout needs experts, with n a multiple of 32 and k of 128; got {experts} of n={n}, k={k}. "
+                "Use from_plain for weights that are not shuffled"
+            )
+        form = Form("aiter_gate_up" if gate_up else "aiter", n, k)
+        size = form.stored_sizes(experts)[1]
+        flat = isinstance(scale, Tensor) and scale.dim() != 3
+        expect_tensor("scale", scale, (experts * n, size[2]) if flat else size, (torch.uint8,), w.device, True)
+        return cls(w, scale.view(size), form).to(stage=stage, top_k=top_k, layout=layout or form.layout)
+
+    @classmethod
+    def _plain(cls, w: Tensor, scale: Tensor, interleaved: bool) -> Self:
+        w, scale = _bytes(w), _bytes(scale)
+        expect_tensor("w", w, ("experts", "n", "k / 2"), (torch.uint8,))
+        experts, n, k = len(w), w.shape[1], 2 * w.shape[2]
+        if not w.numel() or k % GROUP:
+            raise InputError(f"w must not be empty, and its rows must be whole groups of 16 bytes; got {list(w.shape)}")
+        expect_tensor("scale", scale, (experts, n, k // GROUP), (torch.uint8,), w.device)
+        return cls(w.contiguous(), scale.contiguous(), Form("plain", n, k, interleaved))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """`(experts, n, k)`, without any padding."""
+        return len(self.codes), self.form.n, self.form.k
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def layout(self) -> str:
+        return self.form.layout
+
+    @property
+    def kpack(self) -> int:
+        """How many bytes of one row lie together."""
+        return LAYOUTS[self.layout].kpack or self.form.k // 2
+
+    def __repr__(self) -> str:
+        return f"Mxfp4Weights(shape={self.shape}, layout={self.layout!r}, device='{self.device}')"
+
+    def to(
+        self,
+        device: torch.device | str | int | None = None,
+        *,
+        stage: int | None = None,
+        top_k: int | None = None,
+        layout: str = "best",
+    ) -> Self:
+        """The same weights on another device or in another layout."""
+        if stage not in (None, 1, 2):
+            raise InputError(f"stage must be 1 (gate and up) or 2 (down), got {show(stage)}")
+        if top_k is not None:
+            expect_size("top_k", top_k)
+        if not isinstance(layout, str) or (layout != "best" and layout not in LAYOUTS):
+            raise InputError(unknown("layout", layout, ["best", *LAYOUTS]))
+        place = self.device if device is None else torch.empty(0, device=device).device
+        layout = self._best_layout(place, stage, top_k) if layout == "best" else layout
+        if layout == self.layout:
+            return type(self)(self.codes.to(place), self.scales.to(place), self.form)
+        if LAYOUTS[layout].gate_up and self.form.n % 32:
+            raise InputError(f"the layout {layout} needs n to be a multiple of 32, got {self.form.n}. Use aiter")
+        form = self.form._replace(layout=layout)
+        codes, scales = (
+            torch.empty(size, dtype=torch.uint8, device=place) for size in form.stored_sizes(self.shape[0])
+        )
+        step = max(1, _CHUNK_BYTES // codes[0].nbytes)
+        for part in (slice(first, first + step) for first in range(0, len(codes), step)):
+            plain = layouts.load(self.codes[part].to(place), self.scales[part].to(place), self.form)
+            codes[part], scales[part] = layouts.store(*plain, form)
+        return type(self)(codes, scales, form._replace(wide=LAYOUTS[layout].planes and int(scales.max()) > 128))
+
+    def _best_layout(self, device: torch.device, stage: int | None, top_k: int | None) -> str:
+        # The ops import this module.
+        from kernelpick.kernels.ops import moe_stage1, moe_stage2
+
+        ops = {1: moe_stage1.OP, 2: moe_stage2.OP}
+        experts, n, k = self.shape
+        if stage == 1 and n % 2:
+            raise InputError(f"stage 1 needs as many gate rows as up rows, so an even n; got {n}")
+        known = {"experts": experts} | ({} if top_k is None else {"top_k": top_k})
+        families = {2: {"model_dim": n, "inter_dim": k}} | ({} if n % 2 else {1: {"model_dim": k, "inter_dim": n // 2}})
+        index = -1 if device.type == "cpu" else device.index
+        choices = [resolve_family(ops[s], index, known | families[s]) for s in families if stage in (None, s)]
+        return str(min(choices, key=lambda choice: choice.evidence == "none").fields["layout"])
+
+    def to_plain(self) -> tuple[Tensor, Tensor]:
+        """`w` and `scale`, with the rows in the order that they were given."""
+        plain = self.to(layout="plain")
+        return plain.codes, plain.scales
+
+    def to_gpt_oss(self) -> tuple[Tensor, Tensor]:
+        """`blocks` and `scales`, with the rows in the order that they were given."""
+        w, scale = self.to_plain()
+        return w.view(*scale.shape, GROUP // 2), scale
+
+    def to_aiter(self, gate_up: bool = False) -> tuple[Tensor, Tensor]:
+        """AITER's `w` and 2-D `scale`, padded with zero codes to its multiples. `gate_up` implies `gate_first`."""
+        shuffled = self.gate_first().to(layout="aiter_gate_up") if gate_up else self.to(layout="aiter")
+        return shuffled.codes, shuffled.scales.flatten(0, 1)
+
+    def gate_first(self) -> Self:
+        """gpt-oss's stage 1 with all its gate rows first, as AITER wants. A bias must then be reordered likewise."""
+        if not self.form.interleaved:
+            return self
+        w, scale = (torch.cat([tensor[:, 0::2], tensor[:, 1::2]], dim=1) for tensor in self.to_plain())
+        return self.from_plain(w, scale, layout=self.layout)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weights as `[experts, n, k]`. fp32 and bf16 hold them exactly, short of overflow."""
+        return layouts.dequantize(*self.to_plain()).to(dtype)
+
+
+def _bytes(tensor: Any) -> Any:
+    return tensor.view(torch.uint8) if isinstance(tensor, Tensor) and tensor.dtype in _AS_BYTES else tensor

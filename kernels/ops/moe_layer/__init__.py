@@ -1,0 +1,89 @@
+"""A whole mixture of experts, from the tuned ops. Nothing here waits for the device, so a graph can capture it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kernelpick.core.errors import InputError
+from kernelpick.kernels.arguments import FLOATS, INDICES, expect_size, expect_tensor
+from kernelpick.kernels.experts.families import expect_weights
+from kernelpick.kernels.experts.routing import ROUTING
+from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
+from kernelpick.kernels.ops.moe_sort import moe_sort
+from kernelpick.kernels.ops.moe_stage1 import check_stage1, moe_stage1
+from kernelpick.kernels.ops.moe_stage2 import DETERMINISTIC, moe_stage2
+from kernelpick.kernels.ops.router_projection import router_projection
+from kernelpick.kernels.ops.softmax_topk import softmax_topk
+from kernelpick.kernels.selection import MAX_TOP_K
+
+__all__ = ["moe_experts", "moe_layer"]
+
+
+def moe_experts(
+    x: Tensor,
+    gate_up: Mxfp4Weights,
+    down: Mxfp4Weights,
+    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    deterministic: bool = False,
+    routing: str = "uniform",
+) -> Tensor:
+    """Sorts once and runs both stages, for tokens that are routed already. The arguments are the stages' own."""
+    check_stage1(x, gate_up, gate_up_bias, activation, limit, "gate_up")
+    _check_down(gate_up, down, down_bias, deterministic)
+    expect_tensor("topk_ids", topk_ids, (len(x), "top_k"), INDICES, x.device)
+    if topk_weights is not None:
+        expect_tensor("topk_weights", topk_weights, topk_ids.shape, FLOATS, x.device)
+    sorting = moe_sort(topk_ids, gate_up.shape[0], routing=routing)
+    a = moe_stage1(x, gate_up, topk_ids, gate_up_bias, sorting, activation=activation, limit=limit, routing=routing)
+    return moe_stage2(a, down, topk_ids, topk_weights, down_bias, sorting, deterministic=deterministic, routing=routing)
+
+
+def moe_layer(
+    x: Tensor,
+    router_weight: Tensor,
+    gate_up: Mxfp4Weights,
+    down: Mxfp4Weights,
+    top_k: int,
+    *,
+    router_bias: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "gpt_oss",
+    limit: float | None = None,
+    deterministic: bool = False,
+    routing: str = "uniform",
+) -> Tensor:
+    """gpt-oss's block: the router's unrounded logits, `softmax_topk`, then `moe_experts`.
+
+    Args:
+        x: bf16 `[tokens, model_dim]`.
+        router_weight: bf16 `[experts, model_dim]`.
+    """
+    check_stage1(x, gate_up, gate_up_bias, activation, limit, "gate_up")
+    _check_down(gate_up, down, down_bias, deterministic)
+    experts, _, model_dim = gate_up.shape
+    expect_tensor("router_weight", router_weight, (experts, model_dim), (torch.bfloat16,), x.device)
+    if router_bias is not None:
+        expect_tensor("router_bias", router_bias, (experts,), FLOATS, x.device)
+    expect_size("top_k", top_k, min(experts, MAX_TOP_K))
+    ROUTING.check(routing)
+    ids, weights = softmax_topk(router_projection(x, router_weight, round_to_bf16=False), top_k, router_bias)
+    return moe_experts(
+        x, gate_up, down, ids, weights, gate_up_bias=gate_up_bias, down_bias=down_bias,
+        activation=activation, limit=limit, deterministic=deterministic, routing=routing,
+    )  # fmt: skip
+
+
+def _check_down(gate_up: Mxfp4Weights, down: Mxfp4Weights, bias: Tensor | None, deterministic: bool) -> None:
+    expect_weights("down", down, bias, gate_up.device)
+    experts, rows, _ = gate_up.shape
+    if (down.shape[0], down.shape[2]) != (experts, rows // 2):
+        raise InputError(f"down must have shape ({experts}, n, {rows // 2}) to follow {gate_up}, got {down.shape}")
+    DETERMINISTIC.check(deterministic)

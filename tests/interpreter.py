@@ -1,0 +1,45 @@
+"""Triton's interpreter holds bf16 as 16-bit integers: it multiplies and adds them as such, and truncates casts."""
+
+import ctypes
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _rounded(values):
+    return torch.from_numpy(np.array(values)).bfloat16().view(torch.int16).numpy().view(np.uint16)
+
+
+def mend_bf16():
+    dot, cast, atomic = (getattr(InterpreterBuilder, name) for name in ("create_dot", "cast_impl", "create_atomic_rmw"))
+
+    splat = InterpreterBuilder.create_splat
+
+    def mended_cast(self, source, kind):
+        if kind.scalar == tl.bfloat16:
+            return TensorHandle(_rounded(source.data.astype(np.float32)), tl.bfloat16)
+        return cast(self, _widened(source), kind)
+
+    def mended_atomic(self, operation, pointers, values, mask, *rest):
+        if values.dtype.scalar != tl.bfloat16:
+            return atomic(self, operation, pointers, values, mask, *rest)
+        for address, value in zip(pointers.data[mask.data], _widened(values).data[mask.data], strict=True):
+            cell = ctypes.c_uint16.from_address(int(address))
+            cell.value = int(
+                _rounded(_widened(TensorHandle(np.array([cell.value], np.uint16), tl.bfloat16)).data + value)[0]
+            )
+        return values
+
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+    InterpreterBuilder.cast_impl = mended_cast
+    # A comparison of scalars keeps their dtype, and is then refused as a mask.
+    InterpreterBuilder.create_splat = lambda self, kind, value: splat(self, kind, TensorHandle(value.data, kind.scalar))
+    InterpreterBuilder.create_atomic_rmw = mended_atomic
