@@ -8,6 +8,7 @@ from kernelpick import kernels
 from kernelpick.core.snapshot import shipped
 from kernelpick.core.target import parse_target
 from kernelpick.core.winners import CompiledDefault
+from kernelpick.kernels.ops import moe_stage1, moe_stage2
 from kernelpick.kernels.ops.router_projection import OP, variants
 from kernelpick.kernels.registry import builtin_ops
 from kernelpick.tuner.screening import ARCHITECTURES, compile_defaults, screener
@@ -74,3 +75,23 @@ def test_batches_use_the_matrix_units(arch, instruction):
     shape = {**KIMI, "tokens": 16}
     with screener(parse_target(arch)) as tools:
         assert instruction in tools.builder.ask("assembly", OP.name, OP.spec.default(shape, tools.target), [shape])
+
+
+@pytest.mark.parametrize(
+    ("arch", "variant", "instructions"),
+    [
+        ("gfx950", "scaled_dot", {"v_cvt_scalef32_pk_bf16_fp4", "v_mfma_f32_16x16x32_bf16"}),
+        ("gfx942", "software", {"v_mfma_f32_16x16x16_bf16"}),
+    ],
+)
+def test_the_experts_at_gpt_oss_sizes_on_amd(arch, variant, instructions):
+    family = {"model_dim": 2880, "inter_dim": 2880, "experts": 128, "top_k": 4, "layout": "aiter"}
+    with screener(parse_target(arch)) as tools:
+        for op in (moe_stage1.OP, moe_stage2.OP):
+            for shape in (op.spec.shape({"tokens": tokens, **family}) for tokens in (1, 4096)):
+                default = op.spec.default(shape, tools.target)
+                assembly = tools.builder.ask("assembly", op.name, default, [shape])
+                assert default.variant == variant
+                assert set(re.findall(r"\bv_(?:mfma|cvt_scale)\w+", assembly)) == instructions
+                assert "buffer_load_dwordx4" in assembly
+                assert tools.builder.submit(op.spec, default, [shape]).result().resources["spills"] == 0

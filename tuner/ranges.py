@@ -150,7 +150,11 @@ class Ranges:
             # The nearest winners always enter, so that one disturbed quick timing does not add a winner.
             entrants = [*self._rivals(tokens, [low, high])[:2], *chosen[:2]]
             entrants += [*self._close(tokens)[:2], *self._close(tokens, chosen)[:2]]
-            if heat := self._bench.heat(tokens, entrants, PROBE_ROUNDS):
+            # Where the incumbent is the nearest winner and nothing comes close, it only has to pass the checks.
+            unopposed = self._close(tokens) == chosen[:1] == entrants[:1]
+            if heat := self._bench.heat(
+                tokens, chosen[:1] if unopposed else entrants, 1 if unopposed else PROBE_ROUNDS
+            ):
                 tied = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)
                 self.picks[tokens] = next((candidate for candidate in chosen if candidate in tied), tied[0])
 

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import statistics
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +26,7 @@ from kernelpick.tuner.worker.check import Case, Verdict
 from kernelpick.tuner.worker.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.worker.stock import Stock, memory_bytes
 from kernelpick.tuner.worker.timing import MAX_CALLS, Call, GpuTimer, Timer, cpu_cache_bytes
+from kernelpick.tuner.worker.warming import warm_triton
 
 FIRST_SAMPLES = 2
 SEARCH_SAMPLES = 5
@@ -57,21 +57,14 @@ class Measurer:
             )
             raise InputError(f"cannot tune on the GPU: {cause}. Run `kernelpick doctor`")
         self._graphs = graphs
-        # Triton builds its driver and hashes itself at the first launch. That can go on while the device is set up.
-        jobs = (lambda: triton.runtime.driver.active.utils, triton.runtime.cache.triton_key)
-        self._warming = [threading.Thread(target=_quietly, args=[job]) for job in jobs if self._device == "cuda"]
-        for thread in self._warming:
-            thread.start()
+        self._await_triton = warm_triton() if self._device == "cuda" else lambda: None
         self._floors_us: dict[int, float] = {}
 
     @functools.cached_property
     def _timer(self) -> Timer:
         if self._device == "cpu":
             return Timer(cpu_cache_bytes(), memory_bytes("cpu"))
-        timer = GpuTimer(hardware.cache_bytes_of(0), memory_bytes("cuda"), self._graphs)
-        for thread in self._warming:
-            thread.join()
-        return timer
+        return GpuTimer(hardware.cache_bytes_of(0), memory_bytes("cuda"), self._graphs)
 
     @functools.cached_property
     def _stock(self) -> Stock:
@@ -142,6 +135,7 @@ class Measurer:
         if nbytes and nbytes not in self._floors_us:
             calls = self._timer.cold_calls({"words": floor.words_like(nbytes, self._device)}, ["words"], nbytes)
             self._timer.drop_copies()
+            self._await_triton()
             times = []
             for read in floor.readers(self._device):
                 read(*calls[0])
@@ -174,6 +168,8 @@ class Measurer:
         blank = Trial(
             candidate, source, shape["tokens"], "ok", timing=self._timer.mode, cache_policy=self._timer.cache_policy
         )
+        if op.spec.variants[candidate.variant].compiles:
+            self._await_triton()
         self._timer.synchronize()
         self._note(candidate)
         try:
@@ -196,11 +192,6 @@ class Measurer:
         except RuntimeError:
             return "error" if "captur" in str(error) else "fault"
         return "error"
-
-
-def _quietly(job: Callable[[], object]) -> None:
-    with contextlib.suppress(Exception):  # The first launch meets the same error, and reports it.
-        job()
 
 
 def _passed(trial: Trial, verdict: Verdict, context: str = "") -> Trial:
