@@ -110,16 +110,18 @@ def test_awkward_sizes_and_routing(device, op, tokens, sizes, layout):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize("layout", ["plain", "aiter", "planes64"])
-@pytest.mark.parametrize("last", [128, 251, 255])
-def test_every_scale_byte_means_the_same_in_every_variant(device, layout, last):
-    bytes_ = torch.tensor([0, 1, 2, 64, 127, 128, min(last, 129), min(last, 200), last] + [127] * 23, device=device)
+@pytest.mark.parametrize(("first", "last"), [(11, 144), (0, 251), (0, 255)])
+def test_every_scale_byte_means_the_same_in_every_variant(device, layout, first, last):
+    bytes_ = torch.tensor(
+        [first, first + 1, first + 2, 64, 127, 128, min(last, 129), min(last, 200), last] + [127] * 23, device=device
+    )
     w = torch.full((1, 32, 64), 0x3F, dtype=torch.uint8, device=device)  # -6 and 1.5
     weights = Mxfp4Weights.from_plain(w, bytes_.byte().view(1, 32, 1).expand(1, 32, 4), layout=layout)
     a = torch.zeros(2, 1, 128, dtype=torch.bfloat16, device=device)
-    a[0, 0, 0], a[1, 0, 97] = 2.0**15, 1.0
+    a[0, 0, 0], a[1, 0, 97] = 2.0**15, 2.0**10 if first else 1.0
     ids = torch.zeros(2, 1, dtype=torch.int32, device=device)
     wanted = (a[:, 0].double() @ weights.dequantize()[0].double().T).bfloat16()
-    assert wanted[0, 0] == -6 * 2.0**-112
+    assert wanted[0, 0] == -6 * 2.0 ** (first - 112)
     assert wanted[:, 8].isnan().all() == (last == 255)
     # A result that is itself subnormal may be flushed.
     for what, out in every_variant(moe_stage2.OP, device, lambda: kernels.moe_stage2(a, weights, ids, None), each=0):
@@ -150,6 +152,8 @@ def test_no_tokens_views_and_parameters(device):
     assert torch.equal(outs[0], outs[1])
     assert torch.equal(outs[0], outs[2])
     assert not outs[0].requires_grad
+    with torch.autocast(device, torch.bfloat16):
+        assert kernels.moe_layer(x, router, gate_up, down, 2).isfinite().all()
 
 
 @pytest.mark.parametrize("target", ["h100", "mi355x", "mi300x"])

@@ -67,16 +67,30 @@ def test_any_chain_of_layouts_loses_nothing(device):
         assert same(weights.to_plain(), source), weights
 
 
-def test_gpt_oss_rows_keep_their_order_until_asked():
+def test_stage_1_gets_each_formats_order_of_rows():
     w, scale = plain(2, 64, 96)
-    weights = Mxfp4Weights.from_gpt_oss(w.view(2, 64, 3, 16), scale.view(torch.float8_e8m0fnu), layout="planes64")
-    assert same(weights.to_gpt_oss(), (w.view(2, 64, 3, 16), scale))
-    gates, ups = weights.gate_first().to_plain()[0].chunk(2, dim=1)
+    checkpoint = w.view(2, 64, 3, 16), scale
+    weights = Mxfp4Weights.from_gpt_oss(checkpoint[0], scale.view(torch.float8_e8m0fnu), stage=1, layout="planes64")
+    assert same(weights.to_gpt_oss(), checkpoint)
+    gates, ups = weights.to_plain()[0].chunk(2, dim=1)
     assert same((gates, ups), (w[:, 0::2], w[:, 1::2]))
-    padded = Mxfp4Weights.from_aiter(*weights.to_aiter(gate_up=True), gate_up=True)
-    assert padded.shape == (2, 64, 128)
-    assert torch.equal(padded.to_plain()[0][:, :32, :48], gates)
-    assert not padded.dequantize()[..., 96:].any()
+    assert same(Mxfp4Weights.from_plain(*weights.to_plain(), stage=1).to_gpt_oss(), checkpoint)
+    for gate_up in (False, True):
+        padded = Mxfp4Weights.from_aiter(*weights.to_aiter(gate_up), gate_up)
+        assert padded.shape == (2, 64, 128)
+        assert torch.equal(padded.to_plain()[0][:, :32, :48], gates)
+        assert not padded.to_plain()[0][..., 48:].any()
+    for stage in (None, 2):
+        assert same(Mxfp4Weights.from_gpt_oss(*checkpoint, stage=stage).to_plain(), (w, scale))
+
+
+@pytest.mark.parametrize(
+    ("byte", "code", "wide"),
+    [(144, 7, False), (145, 7, True), (255, 0, True), (11, 1, False), (10, 1, True), (0, 8, False)],
+)
+def test_only_extreme_scales_cost_a_second_multiplication(byte, code, wide):
+    w, scale = torch.full((1, 1, 16), code, dtype=torch.uint8), torch.full((1, 1, 1), byte, dtype=torch.uint8)
+    assert Mxfp4Weights.from_plain(w, scale, layout="planes64").form.wide == wide
 
 
 @pytest.mark.parametrize(
@@ -93,6 +107,9 @@ def test_gpt_oss_rows_keep_their_order_until_asked():
         (lambda w, s: Mxfp4Weights.from_aiter(w, s), "k of 128; got 2 of n=32, k=96"),
         (lambda w, s: Mxfp4Weights.from_aiter(*plain(2, 32, 128)), r"scale must have shape \[2, 32, 8\]"),
         (lambda w, s: Mxfp4Weights.from_gpt_oss(w, s), "blocks must have shape"),
+        (lambda w, s: Mxfp4Weights.from_gpt_oss(w.view(2, 32, 3, 16), s).to_aiter(), "give from_gpt_oss the stage"),
+        (lambda w, s: Mxfp4Weights.from_plain(w[:, :8], s[:, :8], stage=1).to_aiter(), "pad each half first"),
+        (lambda w, s: Mxfp4Weights.from_plain(w, s).to("meta"), "or the CPU; got meta"),
     ],
 )
 def test_bad_tensors_are_refused(make, message):

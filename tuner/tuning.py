@@ -117,6 +117,8 @@ def run_campaign(
             else:
                 results[index] = family_result(bench, {}, [])
             del waiting[index]
+        for bench in benches:
+            bench.ledger.flush()
         digest = store.publish(f"campaign {campaign.name}").digest if publish else None
         report = TuneReport(
             campaign=campaign.name,
@@ -135,8 +137,6 @@ def run_campaign(
         raise
     finally:
         with contextlib.suppress(KernelpickError):  # If the database is what failed, that is the error to show.
-            for bench in benches:
-                bench.ledger.flush()
             store.end_campaign(run, status)
 
 

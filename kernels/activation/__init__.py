@@ -31,10 +31,10 @@ def limit_for(activation: str, limit: float | None) -> float:
     """A caller's limit as the formulas take it. Zero or less is no limit; gpt-oss's is 7 unless one is given."""
     if limit is None:
         return GPT_OSS_LIMIT if activation == "gpt_oss" else math.inf
-    if not isinstance(limit, float | int | Real) or isinstance(limit, bool) or math.isnan(limit):
+    if not isinstance(limit, float | int | Real) or isinstance(limit, bool) or limit != limit:
         raise InputError(f"limit must be a number, got {show(limit)}")
     if limit > 0 and activation in ("silu", "situ"):
         raise InputError(
             f"the activation {activation} has no limit, got {limit}. For a clamped SiLU use step3 or gpt_oss"
         )
-    return float(limit) if limit > 0 else math.inf
+    return float(limit) if 0 < limit < 1e38 else math.inf

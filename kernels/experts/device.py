@@ -73,6 +73,8 @@ def expert_tiles(
 
     if METHOD == "scaled_dot":
         acc *= 0.5
+    elif METHOD == "bit_planes" and not WIDE:
+        acc *= 2.0**16
     if Bias is not None:
         acc += bias[:, None]
     if GATED:
@@ -138,11 +140,12 @@ def _plane(words, scales, PLANE: tl.constexpr, WIDE: tl.constexpr):
             " lop3.b32 s, h, 0x01000100, s, 0xEA; lop3.b32 $0, l, 0x00C000C0, s, 0xEA; }",
             "=r,r", [words], tl.int16, is_pure=True, pack=2,
         )  # fmt: skip
-    # The bits read as the value times 2^-126. A scale times 2^126 is a bf16 up to byte 128, and the rest goes apart.
-    weights = _times_power(tiny, (tl.minimum(scales, 128) if WIDE else scales) * 0x800080 + 0x3F003F00)
+    # The bits read as the value times 2^-126, and no bf16 can both undo that and apply a scale byte over 128.
     if WIDE:
-        rest = tl.where(scales == 255, 0x7FC07FC0, (tl.maximum(scales, 128) - 1) * 0x800080)
-        weights = _times_power(weights, rest)
+        weights = _times_power(tiny, (tl.minimum(scales, 128) + 126) * 0x800080)
+        weights = _times_power(weights, tl.where(scales == 255, 0x7FC07FC0, (tl.maximum(scales, 128) - 1) * 0x800080))
+    else:
+        weights = _times_power(tiny, (scales + 110) * 0x800080)  # The sum is given the other 2^16 at the end.
     return weights.to(tl.bfloat16, bitcast=True)
 
 

@@ -56,5 +56,6 @@ def _project(operands: Operands, experts: Tensor, rows: Tensor, result: Tensor) 
     """Writes the products of some experts with their `rows` of pairs. The last row of `result` takes the unused."""
     pairs, x = len(result) - 1, operands.x.detach().flatten(0, -2)
     weights = layouts.dequantize(*layouts.load(operands.codes[experts], operands.scales[experts], operands.form))
-    y = x[rows.clamp(max=pairs - 1) // (pairs // len(x))].float() @ weights.mT
+    with torch.autocast(x.device.type, enabled=False):
+        y = x[rows.clamp(max=pairs - 1) // (pairs // len(x))].float() @ weights.mT
     result[rows] = y if operands.bias is None else y + operands.bias.detach()[experts, None].float()

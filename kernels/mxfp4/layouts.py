@@ -41,7 +41,7 @@ class Form(NamedTuple):
 
     Attributes:
         interleaved: Gate and up rows alternate, as in gpt-oss's checkpoint. Otherwise all the gate rows come first.
-        wide: Some scale byte is over 128, which costs the `planes` layouts a second multiplication.
+        wide: Some scale is beyond `is_wide`'s bounds, which costs the `planes` layouts a second multiplication.
     """
 
     layout: str
@@ -91,6 +91,12 @@ def load(codes: Tensor, scales: Tensor, form: Form) -> tuple[Tensor, Tensor]:
     if layout.gate_up:
         w, scale = (_swapped(t, form.n // 32, 2, 16 * t.shape[2]) for t in (w, scale))
     return w[:, : form.n, : form.k // 2], scale[:, : form.n, : form.k // GROUP]
+
+
+def is_wide(w: Tensor, scale: Tensor) -> bool:
+    """Whether some plain weight times 2^-16 could not be had exactly, in bf16, from one multiplication."""
+    tiny = w.unflatten(-1, (-1, GROUP // 2))[scale < 11]
+    return int(scale.max()) > 144 or bool((tiny & 0x77).any())
 
 
 def dequantize(w: Tensor, scale: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -23,7 +23,7 @@ _AS_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 class Mxfp4Weights:
     """`[experts, n, k]` weights as E2M1 codes, with one E8M0 scale for each 32 along `k`. Make them with a `from_*`.
 
-    A scale byte `s` means `2 ** (s - 127)`: so 0 is `2 ** -127`, not zero. Byte 255 is NaN.
+    A scale byte `s` means `2 ** (s - 127)`: so 0 is `2 ** -127`, not zero. Byte 255 is NaN, and 252 to 254 may overflow.
 
     >>> w, scale = torch.full((4, 32, 32), 0x52, dtype=torch.uint8), torch.full((4, 32, 2), 128, dtype=torch.uint8)
     >>> weights = Mxfp4Weights.from_plain(w, scale, layout="aiter")
@@ -33,12 +33,13 @@ class Mxfp4Weights:
     Each constructor takes these keywords:
         layout: One of the layouts, or `"best"` for the one that the resolver names for the tensors' device.
         stage, top_k: 1 for the gate and up projection and 2 for the down projection; and the experts for each token.
-            They only help to find the tuned family.
+            They help to find the tuned family. A conversion to another format also puts stage 1's rows in its order.
     """
 
     codes: Tensor
     scales: Tensor
     form: Form
+    stage: int | None = None
 
     @classmethod
     def from_plain(
@@ -60,7 +61,7 @@ class Mxfp4Weights:
         """
         blocks = _bytes(blocks)
         expect_tensor("blocks", blocks, ("experts", "n", "k / 32", GROUP // 2), (torch.uint8,))
-        return cls._plain(blocks.flatten(2), scales, interleaved=True).to(stage=stage, top_k=top_k, layout=layout)
+        return cls._plain(blocks.flatten(2), scales, interleaved=stage != 2).to(stage=stage, top_k=top_k, layout=layout)
 
     @classmethod
     def from_aiter(
@@ -131,19 +132,24 @@ class Mxfp4Weights:
         layout: str = "best",
     ) -> Self:
         """The same weights on another device or in another layout."""
+        stage = self.stage if stage is None else stage
         if stage not in (None, 1, 2):
             raise InputError(f"stage must be 1 (gate and up) or 2 (down), got {show(stage)}")
+        if stage == 1 and self.form.n % 2:
+            raise InputError(f"stage 1 needs as many gate rows as up rows, so an even n; got {self.form.n}")
         if top_k is not None:
             expect_size("top_k", top_k)
         if not isinstance(layout, str) or (layout != "best" and layout not in LAYOUTS):
             raise InputError(unknown("layout", layout, ["best", *LAYOUTS]))
         place = self.device if device is None else torch.empty(0, device=device).device
+        if place.type not in ("cpu", "cuda"):
+            raise InputError(f"the device must be a CUDA or ROCm GPU, or the CPU; got {place}")
         layout = self._best_layout(place, stage, top_k) if layout == "best" else layout
         if layout == self.layout:
-            return type(self)(self.codes.to(place), self.scales.to(place), self.form)
+            return type(self)(self.codes.to(place), self.scales.to(place), self.form, stage)
         if LAYOUTS[layout].gate_up and self.form.n % 32:
             raise InputError(f"the layout {layout} needs n to be a multiple of 32, got {self.form.n}. Use aiter")
-        form = self.form._replace(layout=layout)
+        form, wide = self.form._replace(layout=layout), False
         codes, scales = (
             torch.empty(size, dtype=torch.uint8, device=place) for size in form.stored_sizes(self.shape[0])
         )
@@ -151,7 +157,8 @@ class Mxfp4Weights:
         for part in (slice(first, first + step) for first in range(0, len(codes), step)):
             plain = layouts.load(self.codes[part].to(place), self.scales[part].to(place), self.form)
             codes[part], scales[part] = layouts.store(*plain, form)
-        return type(self)(codes, scales, form._replace(wide=LAYOUTS[layout].planes and int(scales.max()) > 128))
+            wide = wide or (LAYOUTS[layout].planes and layouts.is_wide(*plain))
+        return type(self)(codes, scales, form._replace(wide=wide), stage)
 
     def _best_layout(self, device: torch.device, stage: int | None, top_k: int | None) -> str:
         # The ops import this module.
@@ -159,8 +166,6 @@ class Mxfp4Weights:
 
         ops = {1: moe_stage1.OP, 2: moe_stage2.OP}
         experts, n, k = self.shape
-        if stage == 1 and n % 2:
-            raise InputError(f"stage 1 needs as many gate rows as up rows, so an even n; got {n}")
         known = {"experts": experts} | ({} if top_k is None else {"top_k": top_k})
         families = {2: {"model_dim": n, "inter_dim": k}} | ({} if n % 2 else {1: {"model_dim": k, "inter_dim": n // 2}})
         index = -1 if device.type == "cpu" else device.index
@@ -168,30 +173,37 @@ class Mxfp4Weights:
         return str(min(choices, key=lambda choice: choice.evidence == "none").fields["layout"])
 
     def to_plain(self) -> tuple[Tensor, Tensor]:
-        """`w` and `scale`, with the rows in the order that they were given."""
-        plain = self.to(layout="plain")
-        return plain.codes, plain.scales
+        """`w` and `scale`. Known to be stage 1, they have the gate rows first; otherwise the rows stay as given."""
+        return self._rows(interleaved=False)
 
     def to_gpt_oss(self) -> tuple[Tensor, Tensor]:
-        """`blocks` and `scales`, with the rows in the order that they were given."""
-        w, scale = self.to_plain()
+        """`blocks` and `scales`. Known to be stage 1, gate and up rows alternate; otherwise they stay as given."""
+        w, scale = self._rows(interleaved=True)
         return w.view(*scale.shape, GROUP // 2), scale
 
     def to_aiter(self, gate_up: bool = False) -> tuple[Tensor, Tensor]:
-        """AITER's `w` and 2-D `scale`, padded with zero codes to its multiples. `gate_up` implies `gate_first`."""
-        shuffled = self.gate_first().to(layout="aiter_gate_up") if gate_up else self.to(layout="aiter")
+        """AITER's `w` and 2-D `scale`, padded with zero codes to its multiples. Stage 1 has its gate rows first."""
+        source = replace(self, stage=1) if gate_up else self
+        if source.stage == 1 and self.form.n % 32:
+            raise InputError(f"AITER's stage 1 needs n to be a multiple of 32, got {self.form.n}; pad each half first")
+        if self.form.interleaved:
+            if source.stage is None:
+                raise InputError("AITER orders stage 1's rows otherwise than gpt-oss; give from_gpt_oss the stage")
+            source = self._plain(*source.to_plain(), interleaved=False)
+        shuffled = source.to(layout="aiter_gate_up" if gate_up else "aiter")
         return shuffled.codes, shuffled.scales.flatten(0, 1)
 
-    def gate_first(self) -> Self:
-        """gpt-oss's stage 1 with all its gate rows first, as AITER wants. A bias must then be reordered likewise."""
-        if not self.form.interleaved:
-            return self
-        w, scale = (torch.cat([tensor[:, 0::2], tensor[:, 1::2]], dim=1) for tensor in self.to_plain())
-        return self.from_plain(w, scale, layout=self.layout)
+    def _rows(self, interleaved: bool) -> tuple[Tensor, Tensor]:
+        plain = self.to(layout="plain")
+        if self.stage != 1 or interleaved == self.form.interleaved:
+            return plain.codes, plain.scales
+        halves = (2, -1) if interleaved else (-1, 2)
+        w, scale = (tensor.unflatten(1, halves).transpose(1, 2).flatten(1, 2) for tensor in (plain.codes, plain.scales))
+        return w, scale
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The weights as `[experts, n, k]`. fp32 and bf16 hold them exactly, short of overflow."""
-        return layouts.dequantize(*self.to_plain()).to(dtype)
+        """The weights as `[experts, n, k]`, rows as given. fp32 and bf16 hold them exactly, short of overflow."""
+        return layouts.dequantize(*self._rows(self.form.interleaved)).to(dtype)
 
 
 def _bytes(tensor: Any) -> Any:

@@ -72,6 +72,7 @@ def moe_sort(topk_ids: Tensor, experts: int, *, routing: str = "uniform") -> Sor
     expect_size("top_k, the second size of topk_ids,", top_k, MAX_TOP_K)
     if tokens * top_k > sorting.MAX_PAIRS:
         raise InputError(f"topk_ids has {tokens * top_k} ids, over the limit of {sorting.MAX_PAIRS}; split the batch")
+    ROUTING.check(routing)
     topk_ids = topk_ids.contiguous()
     order, tiles = sorting.empty_sorting(topk_ids, experts)
     if tokens:
@@ -83,6 +84,7 @@ def sorting_for(topk_ids: Tensor, experts: int, given: Any, routing: str) -> Sor
     """A caller's sorting, checked as far as its sizes tell, or a new one."""
     if given is None:
         return moe_sort(topk_ids, experts, routing=routing)
+    ROUTING.check(routing)
     if not isinstance(given, Sorting):
         raise InputError(f"sorting must be what moe_sort gives, got {type(given).__name__}")
     if (given.topk_ids.shape, given.experts, given.order.device) != (topk_ids.shape, experts, topk_ids.device):

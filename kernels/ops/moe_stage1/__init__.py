@@ -44,7 +44,7 @@ def moe_stage1(
         weights: Of shape `(experts, 2 * inter_dim, model_dim)`.
         topk_ids: int32 or int64 `[tokens, top_k]`.
         bias: `[experts, 2 * inter_dim]`, in the order that the weights' rows were given.
-        sorting: `moe_sort` of these ids, if it was made already.
+        sorting: `moe_sort` of these ids, if it was made already. Its ids are then the ones used.
         activation: `silu`, `step3`, `gpt_oss` or `situ`.
         limit: The clamp of `step3` (by default none) or of `gpt_oss` (by default 7). Zero or less is none.
         routing: `uniform` or `skewed`: which family's winners to use.

@@ -44,7 +44,7 @@ def moe_stage2(
         topk_ids: int32 or int64 `[tokens, top_k]`.
         topk_weights: `[tokens, top_k]`, or None for 1.
         bias: `[experts, model_dim]`.
-        sorting: `moe_sort` of these ids, if it was made already.
+        sorting: `moe_sort` of these ids, if it was made already. Its ids are then the ones used.
         deterministic: Rules out atomics, so that the result repeats bit for bit.
         routing: `uniform` or `skewed`: which family's winners to use.
     """
