@@ -23,7 +23,7 @@ _AS_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 class Mxfp4Weights:
     """`[experts, n, k]` weights as E2M1 codes, with one E8M0 scale for each 32 along `k`. Make them with a `from_*`.
 
-    A scale byte `s` means `2 ** (s - 127)`: so 0 is `2 ** -127`, not zero. Byte 255 is NaN, and 252 to 254 may overflow.
+    A scale byte `s` means `2 ** (s - 127)`: so 0 is `2 ** -127`, not zero. 255 is NaN; 252 to 254 may overflow.
 
     >>> w, scale = torch.full((4, 32, 32), 0x52, dtype=torch.uint8), torch.full((4, 32, 2), 128, dtype=torch.uint8)
     >>> weights = Mxfp4Weights.from_plain(w, scale, layout="aiter")
