@@ -5,12 +5,12 @@ from __future__ import annotations
 import statistics
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from kernelpick.core.values import spell
-from kernelpick.kernels import hardware
+from kernelpick.kernels import Tolerance, hardware
 
 Name = TypeVar("Name", bound=Hashable)
 Turn = TypeVar("Turn")
@@ -24,9 +24,24 @@ def require_gpu() -> None:
     print(f"{torch.cuda.get_device_name()} ({target}), {spell(hardware.toolchain_for(target))}")
 
 
-def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
+def cold_count(nbytes: int) -> int:
     """Enough copies that going round them all passes five times the last-level cache."""
-    return [weight.clone() for _ in range(5 * hardware.cache_bytes_of(0) // weight.nbytes + 2)]
+    return 5 * hardware.cache_bytes_of(0) // nbytes + 2
+
+
+def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
+    return [weight.clone() for _ in range(cold_count(weight.nbytes))]
+
+
+def check(what: str, tolerance: Tolerance, out: torch.Tensor, wanted: torch.Tensor) -> None:
+    if problem := tolerance.compare(out, wanted).problem:
+        raise SystemExit(f"{what} {problem}")
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the sizes of its first call alone, which is `torch.compile` at its fastest."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def side_by_side(

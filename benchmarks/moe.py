@@ -18,9 +18,9 @@ from torch.nn import functional
 
 from benchmarks import ogs
 from benchmarks.goals import Goals
-from benchmarks.judge import require_gpu, side_by_side
+from benchmarks.judge import check, cold_count, require_gpu, side_by_side
 from kernelpick import kernels
-from kernelpick.kernels import Mxfp4Weights, Tolerance, hardware
+from kernelpick.kernels import Mxfp4Weights, Tolerance
 from kernelpick.kernels.activation import activate
 from kernelpick.tuner.worker import floor
 
@@ -52,18 +52,8 @@ class Projection:
         return result
 
 
-def copies_for(n: int, k: int) -> int:
-    """Enough that one token's experts, taken from each in turn, pass five times the last-level cache."""
-    return 5 * hardware.cache_bytes_of(0) // (TOP_K * n * k // 2) + 1
-
-
 def with_flags(run: Callable[[int], Tensor]) -> dict[str, Callable[[int], Tensor]]:
     return {name: ogs.flags(name)(run) for name in ogs.FLAGS}
-
-
-def check(name: str, tokens: int, out: Tensor, wanted: Tensor) -> None:
-    if problem := TOLERANCE.compare(out, wanted).problem:
-        raise SystemExit(f"{name} at {tokens} tokens {problem}")
 
 
 def time_stage2(down: Projection, words: Tensor, tokens: int) -> tuple[float, float, float, float]:
@@ -85,7 +75,7 @@ def time_stage2(down: Projection, words: Tensor, tokens: int) -> tuple[float, fl
     }
     wanted = (down.exact(a, routings[0].ids) * routings[0].weights[..., None]).sum(1)
     for name, run in contenders.items():
-        check(name, tokens, run(0), wanted)
+        check(f"{name} at {tokens} tokens", TOLERANCE, run(0), wanted)
 
     active = [len(routing.ids.unique()) for routing in routings]
     each = (down.w[0].nbytes + down.scale[0].nbytes) // 4
@@ -100,7 +90,7 @@ def time_stage2(down: Projection, words: Tensor, tokens: int) -> tuple[float, fl
 
 
 def stage2(goals: Goals) -> None:
-    down = Projection(2, 3072, 3072, copies_for(3072, 3072))
+    down = Projection(2, 3072, 3072, cold_count(TOP_K * 3072 * 3072 // 2))
     words = floor.words_like(len(down.ours) * (down.w.nbytes + down.scale.nbytes), "cuda").view(len(down.ours), -1)
     print(f"stage 2, 3072 x 3072, layout {down.ours[0].layout}\ntokens  active  floor us  peer us  ours us  speed-up")
     speedups, over_bound = {}, {}
@@ -142,16 +132,17 @@ def time_layer(gate_up: Projection, down: Projection, tokens: int, skewed: bool)
 
     # The peer's logits are bf16, so in a near tie it takes another expert. Each side is held to its own routing.
     logits, ids = (xs[0].double() @ routers[0].double().T + bias).topk(TOP_K)
-    check("ours", tokens, ours(0), exact(ids, logits.softmax(1)))
+    check(f"ours at {tokens} tokens", TOLERANCE, ours(0), exact(ids, logits.softmax(1)))
     routing = ogs.Routing(functional.linear(xs[0], routers[0], bias), TOP_K)
-    check("the peer", tokens, theirs(0), exact(routing.ids, routing.weights))
+    check(f"the peer at {tokens} tokens", TOLERANCE, theirs(0), exact(routing.ids, routing.weights))
     times = side_by_side({"ours": ours, **with_flags(theirs)}, turns, laps=max(1, 8 // tokens))
     return min(map(times.get, ogs.FLAGS)), times["ours"]
 
 
 def layer(goals: Goals) -> None:
-    copies = copies_for(3 * 2880, 2880)
+    copies = cold_count(TOP_K * 3 * 2880 * 2880 // 2)
     gate_up, down = Projection(1, 5760, 2880, copies), Projection(2, 2880, 2880, copies)
+    print(f"layouts {gate_up.ours[0].layout} and {down.ours[0].layout}")
     for skewed in (False, True):
         print(f"gpt-oss-120b's layer, {'skewed' if skewed else 'uniform'} routing\ntokens  peer us  ours us  speed-up")
         speedups = []

@@ -10,6 +10,7 @@ import torch
 from kernelpick.core.errors import InputError, show
 
 FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+FLOAT_DTYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()}
 FLOATS = tuple(FLOAT_NAMES)
 INDICES = (torch.int32, torch.int64)
 

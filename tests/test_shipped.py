@@ -37,5 +37,7 @@ def test_amd_gets_compiled_defaults_and_never_a_time(op, target):
     resolver = Resolver()
     for shape in shipped().ops[op].examples:
         choice = resolver.resolve(op, target=target, **shape)
-        assert (choice.match, choice.evidence, choice.latency_us) == ("default", "compiled", None)
-        assert ("kpack" in choice.config) == (choice.variant == "matrix_unit" and target not in ("gfx950", "mi355x"))
+        evidence = "none" if shape.get("layout", "").startswith("planes") else "compiled"  # Those are Hopper's.
+        assert (choice.match, choice.evidence, choice.latency_us) == ("default", evidence, None)
+        has_kpack = "kpack" in shipped().ops[op].variants[choice.variant].params
+        assert ("kpack" in choice.config) == (has_kpack and target not in ("gfx950", "mi355x"))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelpick.core.fields import Field
 from kernelpick.core.spec import Default
-from kernelpick.kernels.arguments import FLOAT_NAMES, FLOATS, dense, expect_size, expect_tensor
+from kernelpick.kernels.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, dense, expect_size, expect_tensor
 from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.launch import empty
 from kernelpick.kernels.op import Op, Shape, Variant
@@ -75,7 +75,7 @@ def _inputs(shape: Shape, new: Inputs) -> dict[str, Any]:
         logits, bias = logits.round(), bias.round()
         logits[0::2, 0], logits[1::2, -1] = torch.nan, torch.inf
     return {
-        "logits": logits.to(_DTYPES[shape["dtype"]]),
+        "logits": logits.to(FLOAT_DTYPES[shape["dtype"]]),
         "bias": bias,
         "ids": new.output((tokens, top_k), torch.int32),
         "weights": new.output((tokens, top_k), torch.float32),
@@ -86,11 +86,10 @@ def _reference(logits: Tensor, bias: Tensor | None, ids: Tensor, **_: Any) -> di
     return dict(zip(("ids", "weights"), _route(logits, bias, ids.shape[1], torch.float64), strict=True))
 
 
-_DTYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()}
 OP = Op(
     name="softmax_topk",
     summary="gpt-oss's routing: each token's top_k of [tokens, experts] logits, and the softmax over those.",
-    fields=[Field("experts"), Field("top_k"), Field("dtype", default="fp32", choices=list(_DTYPES))],
+    fields=[Field("experts"), Field("top_k"), Field("dtype", default="fp32", choices=list(FLOAT_DTYPES))],
     requires=f"top_k <= min(experts, {MAX_TOP_K})",
     variants=[
         Variant(
