@@ -11,13 +11,27 @@ from typing import Any
 from kernelpick.core.fields import Field
 from kernelpick.core.spec import Default, Param
 from kernelpick.kernels.dispatch import use_resolver
+from kernelpick.kernels.hardware import target_name
 from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import kernel, workspace
+from kernelpick.kernels.launch import device_function, kernel, workspace
 from kernelpick.kernels.op import Op, Variant
 from kernelpick.kernels.registry import builtin_exports as _builtin_exports
 from kernelpick.kernels.tolerance import Tolerance
 
-__all__ = ["Default", "Field", "Inputs", "Op", "Param", "Tolerance", "Variant", "kernel", "use_resolver", "workspace"]
+__all__ = [
+    "Default",
+    "Field",
+    "Inputs",
+    "Op",
+    "Param",
+    "Tolerance",
+    "Variant",
+    "device_function",
+    "kernel",
+    "target_name",
+    "use_resolver",
+    "workspace",
+]
 
 _functions = _builtin_exports()
 globals().update(_functions)

@@ -61,3 +61,8 @@ def toolchain_for(target: Target) -> Values:
 
 def cache_bytes_of(device_index: int) -> int:
     return last_level_cache_bytes(properties_of(device_index))
+
+
+def target_name(device: torch.device | str | int) -> str:
+    """The target that lookups for tensors on this device ask for, such as `mi300x` or `cpu`."""
+    return target_of(torch.empty(0, device=device).get_device()).name

@@ -58,7 +58,7 @@ class Op:
         inputs: Makes a call's arguments by name, outputs included, from a shape and an `Inputs`.
         reference: Takes those arguments by name. Gives, in higher precision, the wanted value of each one that
             a variant writes. All the others must come back unchanged.
-        tolerance: How close an output must be, for a shape.
+        tolerance: How close the outputs must be, for a shape: one for all, or one for each by name.
         cold: The arguments that an engine reads from memory rather than from cache: the weights.
         examples: Shapes for `selftest` and for compiling the defaults. Between them they should reach every
             default, and include sizes that no tile divides.
@@ -74,7 +74,7 @@ class Op:
     defaults: Sequence[Default]
     inputs: Callable[[Shape, Inputs], dict[str, Any]]
     reference: Callable[..., Mapping[str, torch.Tensor]]
-    tolerance: Callable[[Shape], Tolerance]
+    tolerance: Callable[[Shape], Tolerance | Mapping[str, Tolerance]]
     cold: Sequence[str] = ()
     examples: Sequence[Shape] = ()
     cold_share: Callable[..., float] | None = None

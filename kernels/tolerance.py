@@ -43,6 +43,20 @@ class Tolerance:
             if wrong := int((output != reference).sum()):
                 return Comparison(math.inf, math.inf, f"has {wrong} of {output.numel()} elements wrong")
             return Comparison(0.0, 0.0, None)
+        return self._compare_finite(output, reference) or self._compare_any(output, reference)
+
+    def _compare_finite(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison | None:
+        """In few passes, at the reference's own precision. None where a value or its square is out of range."""
+        wanted = reference.to(torch.promote_types(reference.dtype, torch.float32))
+        error, root = (wanted - output).abs_(), math.sqrt(output.numel())
+        scale = (torch.linalg.vector_norm(wanted) / root).clamp(min=self.scale)
+        relative = error / wanted.abs().clamp_(min=scale)
+        worst, rms, size = torch.stack([relative.max(), torch.linalg.vector_norm(error) / root / scale, scale]).tolist()
+        if not (math.isfinite(worst + rms) and 1e-9 < size < 1e9):
+            return None
+        return Comparison(worst, rms, self._problem(worst, rms, relative, output))
+
+    def _compare_any(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison:
         got, wanted = output.double(), reference.double()
         finite = wanted.isfinite()
         # Where the reference itself is not finite, the output must be the same value.

@@ -22,10 +22,10 @@ def target_for(device):
 
 
 def sample_candidates(op, shape, target, each):
-    """On the CPU, all of them. The interpreter is slow, and gets the first default and one of the sample."""
+    """On the CPU, all of them. The interpreter is slow, and gets one candidate of each Triton variant."""
     if INTERPRETED:
-        found = [c for c in selftest.sample_candidates(op.spec, shape, target, 1) if c.variant != "torch"]
-        return found[:1] + [c for c in found[1:] if c.variant != found[0].variant or len(found) == 2][-1:]
+        found = {c.variant: c for c in selftest.sample_candidates(op.spec, shape, target, 1)}
+        return [candidate for name, candidate in found.items() if op.spec.variants[name].compiles]
     return selftest.sample_candidates(op.spec, shape, target, 99 if target.backend == "cpu" else each)
 
 

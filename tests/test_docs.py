@@ -1,8 +1,10 @@
 """The documented examples run, and the links between pages lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,16 +12,19 @@ from kernelpick.core.snapshot import shipped
 from kernelpick.core.target import CPU
 from kernelpick.tuner import Campaign
 from kernelpick.tuner.plan import plan_families
-from tests.harness import ROOT, run_json, write_campaign
+from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WALK_THROUGH = ROOT / "docs" / "adding-an-op.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page != WALK_THROUGH], ids=lambda page: page.stem
+)
 def test_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
@@ -32,12 +37,15 @@ def test_the_example_campaign_is_valid(tmp_path):
     assert plan.weights == {1: 100, 8: 10, 16: 1}
 
 
-def test_the_example_op_is_tuned_and_served(db, tmp_path):
-    (tmp_path / "my_ops.py").write_text(blocks(ROOT / "docs" / "ops.md", "python")[0])
-    campaign = write_campaign(tmp_path, {"op": "row_sum", "shape": {"width": 100}, "tokens": [32]})
-    run_json("tune", campaign, "--module", tmp_path / "my_ops.py", "--devices", "cpu", "--db", db)
-    choice = run_json("resolve", "row_sum", "--target", "cpu", "tokens=32", "width=100", "--db", db)
-    assert (choice["match"], choice["evidence"]) == ("exact", "measured")
+def test_the_walk_through_goes_from_a_file_to_a_served_winner(tmp_path):
+    (tmp_path / "my_ops.py").write_text(blocks(WALK_THROUGH, "python")[0])
+    (tmp_path / "rms_norm.yaml").write_text(blocks(WALK_THROUGH, "yaml")[0])
+    (tmp_path / "engine.py").write_text(blocks(WALK_THROUGH, "python")[1])
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = "\n".join(blocks(WALK_THROUGH, "sh"))
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.endswith("exact measured\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -11,6 +11,7 @@ import torch
 
 from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.op import Op, Shape
+from kernelpick.kernels.tolerance import Tolerance
 
 Arguments = dict[str, Any]
 
@@ -38,7 +39,8 @@ class Case:
     def __init__(self, op: Op, shape: Shape, device: str, seed: int, edge_cases: bool = False) -> None:
         self._pristine = op.inputs(shape, Inputs(device, seed, edge_cases))
         self._wanted = op.reference(**self.arguments())
-        self._tolerance = op.tolerance(shape)
+        tolerance = op.tolerance(shape)
+        self._tolerances = dict.fromkeys(self._wanted, tolerance) if isinstance(tolerance, Tolerance) else tolerance
         self.nbytes = bytes_of([*self._pristine.values(), *self._wanted.values()])
 
     def arguments(self) -> Arguments:
@@ -56,16 +58,21 @@ class Case:
         return self.judge(arguments)
 
     def judge(self, arguments: Arguments) -> Verdict:
-        comparisons = {name: self._tolerance.compare(arguments[name], wanted) for name, wanted in self._wanted.items()}
+        comparisons = {
+            name: self._tolerances[name].compare(arguments[name], wanted) for name, wanted in self._wanted.items()
+        }
         problems = [f"{name} {comparison.problem}" for name, comparison in comparisons.items() if comparison.problem]
         for name, value in self._pristine.items():
             if name not in self._wanted and isinstance(value, torch.Tensor) and not _same_bits(arguments[name], value):
                 problems.append(f"{name} is an input, and was changed")
+        # Of the output that comes nearest to its tolerance.
+        name = max(comparisons, key=lambda name: comparisons[name].worst / (self._tolerances[name].worst or 1))
+        found, allowed = comparisons[name], self._tolerances[name]
         errors = {
-            "worst": max(comparison.worst for comparison in comparisons.values()),
-            "rms": max(comparison.rms for comparison in comparisons.values()),
-            "worst_tolerance": self._tolerance.worst,
-            "rms_tolerance": self._tolerance.rms,
+            "worst": found.worst,
+            "rms": found.rms,
+            "worst_tolerance": allowed.worst,
+            "rms_tolerance": allowed.rms,
         }
         return Verdict("; ".join(problems) or None, {name: e for name, e in errors.items() if math.isfinite(e)})
 

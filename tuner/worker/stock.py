@@ -14,7 +14,8 @@ from kernelpick.kernels.op import Op
 from kernelpick.tuner.worker.check import Case, bytes_of
 from kernelpick.tuner.worker.timing import Call, Timer
 
-_MAX_SIZES = 32
+# Where an op's cold arguments grow with the size, each size has copies of its own.
+_MAX_SIZES = {"cuda": 32, "cpu": 8}
 _CHECK_COPIES = 4  # At the least: two cases, a candidate's copy, and the reference's wider one.
 
 
@@ -46,7 +47,7 @@ class Stock:
             self._timer.drop_copies()
         prepared = self._held.pop(shape["tokens"], None)
         if prepared is None:
-            while len(self._held) >= _MAX_SIZES or sum(p.case.nbytes for p in self._held.values()) > self._limit_bytes:
+            while self._is_full():
                 del self._held[next(iter(self._held))]
             case = self.new_case(op, shape)
             # Always the same seed, so that a resumed run times the same work.
@@ -54,6 +55,10 @@ class Stock:
             prepared = Prepared(case, self._timer.cold_calls(arguments, op.cold, op.bytes_read(arguments)))
         self._held[shape["tokens"]] = prepared
         return prepared
+
+    def _is_full(self) -> bool:
+        nbytes = sum(prepared.case.nbytes for prepared in self._held.values())
+        return len(self._held) >= _MAX_SIZES[self._device] or nbytes > self._limit_bytes
 
     def new_case(self, op: Op, shape: Values, edge_cases: bool = False) -> Case:
         if self._device == "cpu":
