@@ -30,7 +30,7 @@ def launch_options(config: Config) -> dict[str, Any]:
     return {"EARLY": early, "num_warps": config["num_warps"], **({"launch_pdl": True} if early else {})}
 
 
-def as_rows(name: str, tensor: Any, kept: int = 1) -> Tensor:
+def as_rows(name: str, tensor: Tensor, kept: int = 1) -> Tensor:
     """`tensor` with all but its last `kept` sizes merged into one, and a unit last stride. A view where it can be."""
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")

@@ -36,10 +36,11 @@ def pack_query(q: Tensor, kv_heads: int) -> Tensor:
     """
     bits = _bits_of("q", q, ("tokens", "heads", "head_dim"))
     expect_size("kv_heads", kv_heads)
-    shape = _shape(*q.shape, kv_heads, bits)
+    tokens, heads, head_dim = q.shape
+    shape = _shape(tokens, heads, head_dim, kv_heads, bits)
     size = _packed_size(shape)
     if kv_heads == 1 and (size[2] * size[3], size[4]) == q.shape[1:]:
-        return q.detach().unflatten(1, size[2:4]).unsqueeze(0)
+        return q.detach().view(size)
     packed = q.new_empty(size)
     if len(q):
         PACK.dispatch(pointwise.as_rows("q", q, kept=2).view(_INTEGERS[bits]), packed.view(_INTEGERS[bits]), **shape)

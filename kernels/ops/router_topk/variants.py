@@ -25,7 +25,7 @@ class Policy(NamedTuple):
 
 
 def group_merits(scores: Tensor, groups: int, has_bias: bool) -> Tensor:
-    members = scores.unflatten(1, (groups, -1))
+    members: Tensor = scores.unflatten(1, (groups, -1))
     return members.topk(min(1 + has_bias, members.shape[2])).values.sum(2)
 
 
