@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 
 import platformdirs
 
@@ -12,10 +12,15 @@ import platformdirs
 class Settings:
     db: str | None
     source: str | None
+    cache: str | None
+    pin: str | None
+    # The server requires these, and resolvers send them.
+    token: str | None = field(repr=False)
+    report_token: str | None = field(repr=False)
 
     @classmethod
     def from_environment(cls) -> Settings:
-        return cls(db=os.environ.get("KERNELPICK_DB") or None, source=os.environ.get("KERNELPICK_SOURCE") or None)
+        return cls(**{f.name: os.environ.get(f"KERNELPICK_{f.name.upper()}", "").strip() or None for f in fields(cls)})
 
     @property
     def db_or_default(self) -> str:

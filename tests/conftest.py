@@ -24,7 +24,9 @@ def pytest_collection_modifyitems(items):
 def own_settings(tmp_path, monkeypatch):
     """No test sees the user's database or source, or another test's resolver."""
     monkeypatch.setenv("KERNELPICK_DB", str(tmp_path / "default.db"))
-    monkeypatch.delenv("KERNELPICK_SOURCE", raising=False)
+    monkeypatch.setenv("KERNELPICK_CACHE", str(tmp_path / "snapshot-cache"))
+    for name in ("SOURCE", "PIN", "TOKEN", "REPORT_TOKEN"):
+        monkeypatch.delenv(f"KERNELPICK_{name}", raising=False)
     yield
     kernels.use_resolver(None)
 
