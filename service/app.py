@@ -22,7 +22,8 @@ from kernelpick.core.toolchain import parse_toolchain
 from kernelpick.core.values import canonical_json
 from kernelpick.service.limits import BodyLimit
 from kernelpick.service.live import Live
-from kernelpick.service.schemas import Batch, Choices, Health, Lookup, Problem
+from kernelpick.service.schemas import Batch, Choices, Health, Lookup, Problem, Receipt, Report
+from kernelpick.service.usage import Key, UsageBuffer
 from kernelpick.store import Store
 
 _JSON = "application/json"
@@ -49,20 +50,24 @@ def create_app(db: str | os.PathLike[str] | None = None) -> FastAPI:
     """The ASGI app for a database: by default `KERNELPICK_DB`, else the file in the user's data folder."""
     store = Store(db or Settings.from_environment().db_or_default)
     live = Live(store)
+    usage = UsageBuffer(lambda usages: store.add_usage(usages), lambda where, keys: None)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         stop = threading.Event()
         threading.Thread(target=live.follow, args=(stop,), daemon=True).start()
+        writer = threading.Thread(target=usage.follow, args=(stop,), daemon=True)
+        writer.start()
         yield
         stop.set()
+        writer.join(5)
         store.close()
 
     app = FastAPI(title="kernelpick", summary="Which kernel to use.", version=version("kernelpick"), lifespan=lifespan)
     app.add_middleware(BodyLimit)
     app.add_exception_handler(KernelpickError, _explain)
     app.add_exception_handler(RequestValidationError, _explain)
-    _add_lookups(app, live)
+    _add_lookups(app, live, usage)
     _add_snapshots(app, live, store)
     _add_status(app, live, store)
     return app
@@ -99,7 +104,7 @@ def _reading() -> Iterator[None]:
         raise KernelpickError(str(error)) from None
 
 
-def _add_lookups(app: FastAPI, live: Live) -> None:
+def _add_lookups(app: FastAPI, live: Live, usage: UsageBuffer) -> None:
     @app.get(
         "/v1/resolve/{op}",
         response_model=Choice,
@@ -113,9 +118,9 @@ def _add_lookups(app: FastAPI, live: Live) -> None:
             if len(query.getlist(name)) > 1:
                 raise InputError(f"{name} is given twice; give it once")
         fields = tuple(pair for pair in query.multi_items() if pair[0] not in ("target", "toolchain"))
-        return Response(
-            live.answers.choice(op, query.get("target", ""), query.get("toolchain", ""), fields), media_type=_JSON
-        )
+        body, key, hit = live.answers.choice(op, query.get("target", ""), query.get("toolchain", ""), fields)
+        usage.add(key, hit, not hit)
+        return Response(body, media_type=_JSON)
 
     @app.post(
         "/v1/resolve",
@@ -132,6 +137,20 @@ def _add_lookups(app: FastAPI, live: Live) -> None:
             except InputError as error:
                 raise type(error)(f"lookups[{index}]: {error}") from None
         return Response(canonical_json({"choices": choices}), media_type=_JSON)
+
+    @app.post("/v1/usage", status_code=202, response_model=Receipt)
+    def report(report: Report) -> Response:
+        """Adds counts of hits and misses."""
+        ops, reasons = live.answers.snapshot.ops, []
+        for index, count in enumerate(report.counts):
+            try:
+                spec, target = find_op(ops, count.op), parse_target(count.target)
+                key = Key.of(spec.name, target, parse_toolchain(count.toolchain), spec.shape(count.shape))
+                usage.add(key, count.hits, count.misses)
+            except InputError as error:
+                reasons.append(f"counts[{index}]: {error}")
+        receipt = {"accepted": len(report.counts) - len(reasons), "rejected": len(reasons), "reasons": reasons[:5]}
+        return Response(canonical_json(receipt), 202, media_type=_JSON)
 
     @app.get("/v1/ops")
     async def ops() -> dict[str, Any]:

@@ -12,7 +12,9 @@ from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import find_op
 from kernelpick.core.target import parse_target
 from kernelpick.core.toolchain import parse_toolchain
+from kernelpick.core.usage import is_hit
 from kernelpick.core.values import canonical_json
+from kernelpick.service.usage import Key
 from kernelpick.store import Store
 
 POLL_S = 1.0
@@ -30,10 +32,11 @@ class Answers:
         self.choice = functools.lru_cache(MAX_CACHED)(self._choice)
         self.document = functools.lru_cache(16)(snapshot.to_json)
 
-    def _choice(self, op: str, target: str, toolchain: str, fields: Pairs) -> str:
+    def _choice(self, op: str, target: str, toolchain: str, fields: Pairs) -> tuple[str, Key, bool]:
         spec = find_op(self.snapshot.ops, op)
         choice = lookup(self.snapshot, spec, parse_target(target), spec.from_text(fields), parse_toolchain(toolchain))
-        return canonical_json(choice.to_dict())
+        key = Key.of(op, parse_target(target), parse_toolchain(toolchain), spec.shape(spec.from_text(fields)))
+        return canonical_json(choice.to_dict()), key, is_hit(choice)
 
 
 class Live:

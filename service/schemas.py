@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from kernelpick.core.choice import Choice
+from kernelpick.core.usage import MAX_COUNT, MAX_REPORTED
 
 MAX_BATCH = 1000
 
@@ -30,6 +31,25 @@ class Choices(BaseModel):
     """In the order asked, all from one snapshot."""
 
     choices: list[Choice]
+
+
+class Count(Lookup):
+    hits: int = Field(ge=0, le=MAX_COUNT, strict=True)
+    misses: int = Field(ge=0, le=MAX_COUNT, strict=True)
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    counts: Annotated[list[Count], Field(max_length=MAX_REPORTED)]
+
+
+class Receipt(BaseModel):
+    """`reasons` explains the first few rejections."""
+
+    accepted: int
+    rejected: int
+    reasons: list[str]
 
 
 class Problem(BaseModel):
