@@ -34,12 +34,16 @@ Modules = Annotated[
     ),
 ]
 Devices = Annotated[
-    str | None, typer.Option(help="A GPU's index, or cpu. By default the first GPU, else the CPU.", show_default=False)
+    str | None,
+    typer.Option(
+        help="A GPU's index, several as in 0,2,3, all, or cpu. By default the first GPU, else the CPU.",
+        show_default=False,
+    ),
 ]
 
 _EXTRAS = {
     "store": ("sqlalchemy", "alembic"),
-    "server": ("sqlalchemy", "alembic", "fastapi", "uvicorn"),
+    "server": ("sqlalchemy", "alembic", "fastapi", "uvicorn", "prometheus_client"),
     "tuner": ("sqlalchemy", "alembic", "optuna", "pydantic", "yaml", "scipy", "threadpoolctl", "torch"),
 }
 

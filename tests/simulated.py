@@ -12,8 +12,8 @@ from kernelpick.core.trial import Build, Trial
 from kernelpick.core.values import Values
 from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload
+from kernelpick.tuner.fleet import Fleet, Worker
 from kernelpick.tuner.machine import Machine
-from kernelpick.tuner.plan import plan_families
 from kernelpick.tuner.tuning import run_campaign
 
 
@@ -55,6 +55,9 @@ class Device:
     def cancel(self):
         pass
 
+    def set_busy(self, busy):
+        pass
+
     def floor(self, op, shape, deadline):
         return 0, None
 
@@ -77,11 +80,8 @@ class Device:
     def tune(self, db, tokens, *more, shape=None, options=None, **settings):
         campaign = Campaign(workloads=[Workload(op="tiled", tokens=tokens, shape=shape or {}), *more], **settings)
         with Store(db) as store:
-            return run_campaign(
-                campaign,
-                plan_families(campaign, self.machine.ops, self.machine.target),
-                store,
-                self,
-                self,
-                **(options or {}),
-            )
+            return run_campaign(campaign, fleet_of(self), store, **(options or {}))
+
+
+def fleet_of(*devices):
+    return Fleet([Worker(f"device {index}", device, device) for index, device in enumerate(devices)])

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-import queue
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, Protocol
 
 from kernelpick.core.errors import KernelpickError
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import Target
 from kernelpick.core.trial import Build
 from kernelpick.core.values import Candidate, Values
-from kernelpick.tuner.process import START_TIMEOUT_S, Child, ChildLost, SetupError
+from kernelpick.tuner.fleet.compilers import LocalCompilers
+from kernelpick.tuner.process import START_TIMEOUT_S, Cancelled, ChildLost, Halted, OutOfTime, SetupError, never
 
 MAX_WORKERS = 64
-# Triton keeps every kernel that it has compiled, with the text of each stage.
-BUILDS_PER_CHILD = 100
 
 
 def core_count() -> int:
@@ -25,19 +23,49 @@ def core_count() -> int:
     return min(cores or 1, MAX_WORKERS)
 
 
-class Builder:
-    """Leaves each binary in Triton's disk cache, where the measuring child finds it."""
+class Compilers(Protocol):
+    """Compiling children, on this machine or another. `users` are the builders that have a family in hand."""
 
-    def __init__(self, modules: Sequence[str], target: Target, lds_bytes: int, timeout_s: float, workers: int) -> None:
-        self.workers = workers
-        self._timeout_s = timeout_s
-        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        self._uses = {Child("compiler", (modules, target, lds_bytes), environment): 0 for _ in range(workers)}
-        self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
-        for child in self._uses:
-            self._idle.put(child)
+    users: set[object]
+
+    def compile(
+        self, user: object, method: str, arguments: Sequence[Any], timeout_s: float, cancelled: Cancelled
+    ) -> Any:
+        """As `Child.call`, once a child is free."""
+
+    def close(self) -> None: ...
+
+
+class Builder:
+    """One device's builds. It leaves each binary in Triton's disk cache, where the measuring child finds it.
+
+    It has `workers` compiling children of its own, unless it is given that many to share as `compilers`.
+    """
+
+    def __init__(
+        self,
+        modules: Sequence[str],
+        target: Target,
+        lds_bytes: int,
+        timeout_s: float,
+        workers: int,
+        compilers: Compilers | None = None,
+        halted: Cancelled = never,
+    ) -> None:
+        self._cores, self._timeout_s, self._halted = workers, timeout_s, halted
+        self._is_shared = compilers is not None
+        self._compilers = compilers or LocalCompilers(modules, target, lds_bytes, workers)
         self._threads = ThreadPoolExecutor(workers, "kernelpick-build")
         self._unfinished: set[Future[Build]] = set()
+        self._cancelling = False
+
+    @property
+    def workers(self) -> int:
+        """How many builds it can expect to have running at once."""
+        return max(1, self._cores // max(1, len(self._compilers.users)))
+
+    def set_busy(self, busy: bool) -> None:
+        (self._compilers.users.add if busy else self._compilers.users.discard)(self)
 
     def submit(self, spec: OpSpec, candidate: Candidate, shapes: Sequence[Values]) -> Future[Build]:
         variant = spec.variants[candidate.variant]
@@ -70,26 +98,24 @@ class Builder:
             raise KernelpickError(f"the compiler failed: {lost.detail}") from None
 
     def _call(self, method: str, arguments: Sequence[Any], timeout_s: float) -> Any:
-        child = self._idle.get()
         try:
-            self._uses[child] += 1
-            if self._uses[child] % BUILDS_PER_CHILD == 0:
-                child.stop()
-            return child.call(method, *arguments, timeout_s=timeout_s)
-        finally:
-            self._idle.put(child)
+            return self._compilers.compile(
+                self, method, arguments, timeout_s, lambda: self._cancelling or self._halted()
+            )
+        except OutOfTime:
+            if self._halted():
+                raise Halted from None
+            raise
 
     def cancel(self) -> None:
-        """Drops the builds that are queued or under way."""
+        """Drops its own builds that are queued or under way, and no other builder's."""
         running = [future for future in list(self._unfinished) if not future.cancel()]
-        for child in self._uses:
-            child.cancelled.set()
+        self._cancelling = True
         wait(running)
-        for child in self._uses:
-            child.cancelled.clear()
+        self._cancelling = False
 
     def close(self) -> None:
         self.cancel()
-        # A child takes a while to free its memory, so all are stopped at once.
-        list(self._threads.map(Child.stop, self._uses))
         self._threads.shutdown()
+        if not self._is_shared:
+            self._compilers.close()

@@ -21,3 +21,9 @@ class Machine:
     cache_policy: str
     lds_bytes: int = 0
     device_id: str = ""
+    memory_bytes: int = 0
+
+    @property
+    def kind(self) -> tuple[Target, Values]:
+        """Devices of one kind share their trials and winners, so any of them can take a family."""
+        return self.target, self.toolchain

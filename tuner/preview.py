@@ -10,23 +10,24 @@ from kernelpick.core.snapshot import shipped
 from kernelpick.core.winners import Subject
 from kernelpick.store import Store
 from kernelpick.tuner.campaign import Campaign
+from kernelpick.tuner.fleet import open_fleet
 from kernelpick.tuner.hints import gather_hints
 from kernelpick.tuner.ledger import Ledger
 from kernelpick.tuner.plan import plan_families
 from kernelpick.tuner.space import FamilySpace, warn_if_empty
-from kernelpick.tuner.tuning import start_runner
 
 
 def preview(
-    campaign: Campaign, db: str, modules: Sequence[str], devices: str | None, retry_failed: bool
+    campaign: Campaign, db: str, modules: Sequence[str], devices: str | None, retry_failed: bool, ray: str | None = None
 ) -> dict[str, Any]:
     """For each size: its candidates, how many are measured or known to fail, and how many are new."""
-    with contextlib.closing(start_runner(modules, devices, campaign.timeout_s)) as runner:
-        machine = runner.machine
-    plans, families = plan_families(campaign, machine.ops, machine.target), []
+    with open_fleet(modules, devices, ray, campaign.timeout_s) as fleet:
+        machines = fleet.machines
+    plans = [(machine, plan) for machine in machines for plan in plan_families(campaign, machine.ops, machine.target)]
+    families = []
     with Store.if_present(db) or contextlib.nullcontext() as store:
         served = store.compose() if store else shipped()
-        for plan in plans:
+        for machine, plan in plans:
             subject = Subject(plan.spec.name, plan.family, machine.target, machine.toolchain)
             ledger = Ledger(store, subject, plan.spec, machine.timing, retry_failed)
             space = FamilySpace(plan, machine.target, campaign.seed)
@@ -51,10 +52,11 @@ def preview(
                         "warm_starts": len(hints[tokens]) * campaign.warm_start,
                     }
                 )
-            families.append({"op": plan.spec.name, "family": plan.family, "label": str(plan), "sizes": sizes})
+            named = {"op": plan.spec.name, "family": plan.family, "label": str(plan), "target": machine.target.name}
+            families.append({**named, "sizes": sizes})
     return {
         "campaign": campaign.name,
-        "target": machine.target.name,
+        "target": ", ".join(dict.fromkeys(machine.target.name for machine in machines)),
         "budget_s": campaign.budget_s,
         "families": families,
     }

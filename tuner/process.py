@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,17 @@ class ChildLost(Exception):
         super().__init__(detail)
         self.status, self.detail, self.note = status, detail, note
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChildLost, (self.status, self.detail, self.note)
+
+
+class WorkerLost(KernelpickError):
+    """A device or its node can take no more work. That says nothing about the candidate."""
+
+
+class Halted(Exception):
+    """The whole run is stopping. Unlike `OutOfTime`, it leaves no time to settle a family."""
+
 
 class OutOfTime(Exception):
     """The budget ended, or the job was cancelled. That says nothing about the candidate."""
@@ -40,6 +51,13 @@ class OutOfTime(Exception):
 
 class SetupError(KernelpickError):
     """An op's own inputs or reference failed, so no candidate is to blame."""
+
+
+Cancelled = Callable[[], bool]
+
+
+def never() -> bool:
+    return False
 
 
 def warm_up() -> None:
@@ -84,9 +102,8 @@ class Child:
         self._setup = (dict(os.environ if environment is None else environment), role, tuple(arguments))
         self._context: Any = multiprocessing.get_context("spawn" if fresh else "forkserver")
         self._process: Any = None
-        self.cancelled = threading.Event()
 
-    def start(self) -> None:
+    def start(self, cancelled: Cancelled = never) -> None:
         if self._process is not None:
             return
         warm_up()
@@ -99,29 +116,36 @@ class Child:
             process.start()
         self._process = process
         try:
-            self._receive(START_TIMEOUT_S, None)
+            self._receive(START_TIMEOUT_S, None, cancelled)
         except ChildLost as lost:
-            raise KernelpickError(f"a worker could not start: {lost.detail}. Run `kernelpick doctor`") from None
+            raise WorkerLost(f"a worker could not start: {lost.detail}. Run `kernelpick doctor`") from None
         except BaseException:
             self.stop()
             raise
 
-    def call(self, method: str, *arguments: Any, timeout_s: float, deadline: float | None = None) -> Any:
+    def call(
+        self,
+        method: str,
+        *arguments: Any,
+        timeout_s: float,
+        deadline: float | None = None,
+        cancelled: Cancelled = never,
+    ) -> Any:
         """The method's result. The timeout starts again at each of the child's notes; the deadline does not.
 
         Raises `ChildLost`, `OutOfTime` or `SetupError`.
         """
         if self._process is not None and not self._process.is_alive():
             self.stop()  # It died while idle, which is not this job's doing.
-        self.start()
+        self.start(cancelled)
         with contextlib.suppress(OSError):  # A broken pipe shows as a death when the answer is awaited.
             self._connection.send((method, arguments, timeout_s))
-        return self._receive(timeout_s, deadline)
+        return self._receive(timeout_s, deadline, cancelled)
 
-    def _receive(self, timeout_s: float, deadline: float | None) -> Any:
+    def _receive(self, timeout_s: float, deadline: float | None, cancelled: Cancelled) -> Any:
         note, heard = None, time.monotonic()
         while True:
-            if self.cancelled.is_set() or (deadline is not None and time.monotonic() > deadline):
+            if cancelled() or (deadline is not None and time.monotonic() > deadline):
                 self.stop()
                 raise OutOfTime
             if not self._connection.poll(_POLL_S):

@@ -42,6 +42,7 @@ class FamilyResult:
     op: str
     family: Mapping[str, Any]
     label: str
+    target: str
     sizes: Sequence[SizeResult]
     ranges: Sequence[Mapping[str, Any]]
     failures: Mapping[str, Mapping[str, Any]]
@@ -53,7 +54,10 @@ class FamilyResult:
 
 @dataclass(frozen=True)
 class TuneReport:
-    """`snapshot` is the digest that the run published, if it did."""
+    """`snapshot` is the digest that the run published, if it did.
+
+    Where devices differ in target, timing or a part of the toolchain, the values are joined with ", ".
+    """
 
     campaign: str
     target: str
@@ -70,7 +74,8 @@ class TuneReport:
         sizes = [(family, size) for family in self.families for size in family.sizes]
         nothing_won = not any(size.variant for _, size in sizes)
         return [
-            f"{family.label} tokens={size.tokens}: {size.outcome}"
+            f"{family.label} tokens={size.tokens}{'' if family.target == self.target else f' on {family.target}'}: "
+            f"{size.outcome}"
             for family, size in sizes
             if not size.variant and (nothing_won or size.outcome != OUT_OF_BUDGET)
         ]
@@ -91,6 +96,7 @@ def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Wi
         op=bench.plan.spec.name,
         family=dict(bench.plan.family),
         label=str(bench.plan),
+        target=bench.target.name,
         sizes=[_size_result(bench, tokens, finals.get(tokens, {}), winners) for tokens in bench.plan.sizes],
         ranges=[
             {"low": w.low, "high": w.high, "variant": w.candidate.variant, "config": dict(w.candidate.config)}

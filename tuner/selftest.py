@@ -1,21 +1,21 @@
-"""Every op's variants against its reference, on this device. Nothing is recorded."""
+"""Every op's variants against its reference, on each chosen device. Nothing is recorded."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import random
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import Target
 from kernelpick.core.values import Candidate, Values
-from kernelpick.tuner.builder import Builder, core_count
+from kernelpick.tuner.fleet import Worker, open_fleet
 from kernelpick.tuner.plan import FamilyPlan
 from kernelpick.tuner.process import SetupError
 from kernelpick.tuner.space import FamilySpace
-from kernelpick.tuner.tuning import start_runner
 
 _TIMEOUT_S = 120.0
 # `too_large` is a config that the tuner would drop unlaunched, which says nothing against its variant.
@@ -37,41 +37,63 @@ def sample_candidates(spec: OpSpec, shape: Values, target: Target, each: int) ->
 def selftest(
     modules: Sequence[str], devices: str | None, each: int, progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
-    with contextlib.closing(start_runner(modules, devices, _TIMEOUT_S)) as runner:
-        machine = runner.machine
-        with contextlib.closing(
-            Builder(modules, machine.target, machine.lds_bytes, _TIMEOUT_S, core_count())
-        ) as builder:
-            jobs = [
-                (spec, shape, candidate, builder.submit(spec, candidate, [shape]))
-                for _, spec in sorted(machine.ops.items())
-                for shape in map(spec.shape, spec.examples)
-                for candidate in sample_candidates(spec, shape, machine.target, each)
-            ]
-            checks: list[dict[str, Any]] = []
-            for spec, shape, candidate, future in jobs:
-                build = future.result()
-                outcome: dict[str, Any] = {"status": build.status, "detail": build.detail}
-                if build.status == "ok":
-                    try:
-                        (trial,) = runner.heat(spec.name, [candidate], shape, 0, math.inf)
-                        outcome = {"status": trial.status, "detail": trial.detail, "errors": trial.errors}
-                    except SetupError as error:
-                        outcome = {"status": "error", "detail": f"its inputs or reference could not be made: {error}"}
-                checks.append(
-                    {"op": spec.name, "variant": candidate.variant, "config": candidate.config, "shape": shape}
-                    | outcome
-                )
-                progress(len(checks), len(jobs))
+    """Each device runs every check, since one faulty GPU among several is among the things to find."""
+    with open_fleet(modules, devices, None, _TIMEOUT_S) as fleet:
+        jobs = [_jobs(worker, each) for worker in fleet.workers]
+        showing, done = threading.Lock(), 0
+
+        def tick() -> None:
+            nonlocal done
+            with showing:
+                done += 1
+                progress(done, sum(map(len, jobs)))
+
+        found = fleet.together(
+            [functools.partial(_check, w, own, tick) for w, own in zip(fleet.workers, jobs, strict=True)]
+        )
+        machines = fleet.machines
+    checks = [check for own in found for check in own]
+    return {
+        "passed": all(check["status"] in PASSING for check in checks),
+        "target": ", ".join(machine.target.name for machine in machines),
+        "toolchain": {part: version for machine in machines for part, version in machine.toolchain.items()},
+        "timing": ", ".join(dict.fromkeys(machine.timing for machine in machines)),
+        "checks": checks,
+    }
+
+
+def _jobs(worker: Worker, each: int) -> list[tuple[OpSpec, Values, Candidate]]:
+    machine = worker.runner.machine
+    return [
+        (spec, shape, candidate)
+        for _, spec in sorted(machine.ops.items())
+        for shape in map(spec.shape, spec.examples)
+        for candidate in sample_candidates(spec, shape, machine.target, each)
+    ]
+
+
+def _check(
+    worker: Worker, jobs: Sequence[tuple[OpSpec, Values, Candidate]], tick: Callable[[], None]
+) -> list[dict[str, Any]]:
+    machine = worker.runner.machine
+    builds = [worker.builder.submit(spec, candidate, [shape]) for spec, shape, candidate in jobs]
+    checks: list[dict[str, Any]] = []
+    for (spec, shape, candidate), future in zip(jobs, builds, strict=True):
+        build = future.result()
+        outcome: dict[str, Any] = {"status": build.status, "detail": build.detail}
+        if build.status == "ok":
+            try:
+                (trial,) = worker.runner.heat(spec.name, [candidate], shape, 0, math.inf)
+                outcome = {"status": trial.status, "detail": trial.detail, "errors": trial.errors}
+            except SetupError as error:
+                outcome = {"status": "error", "detail": f"its inputs or reference could not be made: {error}"}
+        checks.append(
+            {"op": spec.name, "variant": candidate.variant, "config": candidate.config, "shape": shape} | outcome
+        )
+        tick()
     tried = {(check["op"], check["variant"]) for check in checks}
     for name, spec in sorted(machine.ops.items()):
         why = f"supports none of the op's examples on {machine.target}" if spec.examples else "the op lists no examples"
         untried = (variant for variant in sorted(spec.variants) if (name, variant) not in tried)
         checks += ({"op": name, "variant": variant, "status": "skipped", "detail": why} for variant in untried)
-    return {
-        "passed": all(check["status"] in PASSING for check in checks),
-        "target": machine.target.name,
-        "toolchain": machine.toolchain,
-        "timing": machine.timing,
-        "checks": checks,
-    }
+    return [check | {"device": worker.name} for check in checks]

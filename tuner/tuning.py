@@ -1,33 +1,27 @@
-"""`tune`: wires the roles together and shares out the budget."""
+"""`tune`: wires the roles together."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import functools
 import os
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelpick.core.errors import KernelpickError
 from kernelpick.core.settings import Settings
-from kernelpick.core.winners import Promotion, Subject
 from kernelpick.store import Store
 from kernelpick.tuner.bench import Bench
-from kernelpick.tuner.builder import Builder, core_count
 from kernelpick.tuner.campaign import Campaign
 from kernelpick.tuner.family import tune_family
-from kernelpick.tuner.ledger import Ledger
+from kernelpick.tuner.fleet import Fleet, open_fleet
+from kernelpick.tuner.fleet.schedule import Schedule, TuneFamily
+from kernelpick.tuner.machine import Machine
 from kernelpick.tuner.plan import FamilyPlan, plan_families
-from kernelpick.tuner.process import OutOfTime
-from kernelpick.tuner.report import FamilyResult, TuneReport, family_result
-from kernelpick.tuner.runner import Runner
-from kernelpick.tuner.search import shares
-
-# Past the budget, the finals of what was already searched get this long, so that the search is not wasted.
-GRACE_S = 3.0
-# A family is not started with less, unless it is the last of the budget. Better a few tuned than all rushed.
-_LEAST_SLOT_S = 5.0
+from kernelpick.tuner.process import Halted
+from kernelpick.tuner.report import TuneReport
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,7 @@ def tune(
     *,
     modules: Sequence[str] = (),
     devices: str | int | None = None,
+    ray: str | None = None,
     publish: bool = True,
     retry_failed: bool = False,
     progress: Callable[[Progress], None] | None = None,
@@ -54,80 +49,73 @@ def tune(
         campaign: A `Campaign`, or its YAML file.
         db: A path or an SQLAlchemy URL. By default `KERNELPICK_DB`, else a file in the user's data folder.
         modules: Import names or paths of Python files that define more ops.
-        devices: `"cpu"` or a GPU's index. By default the first GPU, or the CPU where there is none.
+        devices: `"cpu"`, a GPU's index, several as in `"0,2,3"`, or `"all"`. By default the first GPU, or the CPU
+            where there is none.
+        ray: The address of a Ray cluster, whose GPUs are used in place of this machine's.
         retry_failed: Tries again the candidates that failed before, other than by a wrong result.
     """
     campaign = campaign if isinstance(campaign, Campaign) else Campaign.from_file(campaign)
-    with contextlib.closing(start_runner(modules, devices, campaign.timeout_s)) as runner:
-        machine = runner.machine
-        plans = plan_families(campaign, machine.ops, machine.target)
-        workers = max(1, core_count() - 2)  # One core each is left for this process and for the measuring child.
-        builder = Builder(modules, machine.target, machine.lds_bytes, campaign.timeout_s, workers)
-        with contextlib.closing(builder), Store(db or Settings.from_environment().db_or_default) as store:
-            return run_campaign(campaign, plans, store, runner, builder, publish, retry_failed, progress)
-
-
-def start_runner(modules: Sequence[str], devices: str | int | None, timeout_s: float) -> Runner:
-    if importlib.util.find_spec("torch") is None:
-        raise KernelpickError("tuning needs torch. Install your GPU's build of it, or: pip install 'kernelpick[tuner]'")
-    return Runner([os.fspath(module) for module in modules], devices, timeout_s)
+    with open_fleet(modules, devices, ray, campaign.timeout_s) as fleet:
+        # Before the database is opened, so that a bad campaign does not create one.
+        plans = {machine.kind: plan_families(campaign, machine.ops, machine.target) for machine in fleet.machines}
+        with Store(db or Settings.from_environment().db_or_default) as store:
+            return run_campaign(
+                campaign, fleet, store, plans_for=lambda machine: plans[machine.kind],
+                publish=publish, retry_failed=retry_failed, progress=progress,
+            )  # fmt: skip
 
 
 def run_campaign(
     campaign: Campaign,
-    plans: Sequence[FamilyPlan],
+    fleet: Fleet,
     store: Store,
-    runner: Runner,
-    builder: Builder,
+    *,
+    plans_for: Callable[[Machine], Sequence[FamilyPlan]] | None = None,
+    tune_family: TuneFamily = tune_family,
     publish: bool = True,
     retry_failed: bool = False,
     progress: Callable[[Progress], None] | None = None,
 ) -> TuneReport:
-    start, machine = time.monotonic(), runner.machine
-    specs = {plan.spec.name: plan.spec for plan in plans}.values()
-    run = store.begin_campaign(campaign.model_dump(), machine.target.name, machine.toolchain, specs)
+    """Tunes on every kind of device in the fleet at once, each as a campaign of its own in the store.
+
+    `tune_family` runs on one thread for each device, and again for a family whose worker was lost. `progress` is
+    called from those threads, one call at a time.
+    """
+    start, machines = time.monotonic(), fleet.machines
+    plans = [plans_for(m) if plans_for else plan_families(campaign, m.ops, m.target) for m in machines]
     served = store.compose()
-    benches: list[Bench] = []
-    results: dict[int, FamilyResult] = {}
+    schedules: list[Schedule] = []
+    showing = threading.Lock()
 
     def tick(bench: Bench) -> None:
+        if fleet.halted.is_set():
+            raise Halted
         if progress:
-            fraction = max((time.monotonic() - start) / campaign.budget_s, len(results) / len(plans))
-            trials, failures = (
-                sum(b.ledger.counts["trials"] for b in benches),
-                sum(len(b.ledger.failures) for b in benches),
-            )
-            progress(Progress(str(bench.plan), min(fraction, 1.0), trials, failures))
+            ledgers = [ledger for schedule in schedules for ledger in schedule.ledgers]
+            with showing:
+                done = sum(len(schedule.results) for schedule in schedules) / len(ledgers)
+                fraction = min(max((time.monotonic() - start) / campaign.budget_s, done), 1.0)
+                trials = sum(ledger.counts["trials"] for ledger in ledgers)
+                progress(Progress(str(bench.plan), fraction, trials, sum(len(ledger.failures) for ledger in ledgers)))
 
     status = "failed"
     try:
-        for plan in plans:
-            subject = Subject(plan.spec.name, plan.family, machine.target, machine.toolchain)
-            ledger = Ledger(store, subject, plan.spec, machine.timing, retry_failed)
-            ledger.campaign = run
-            _include_earlier_sizes(plan, store.promotion(subject))
-            benches.append(Bench(plan, ledger, served, runner, builder, tick))
-        end = start + campaign.budget_s
-        waiting = dict(enumerate(shares(_stakes(benches, start + 0.2 * campaign.budget_s))))
-        for index in sorted(waiting, key=lambda index: -waiting[index]):
-            bench, left_s = benches[index], end - time.monotonic()
-            if left_s > 0 or not results:
-                slot_s = min(left_s, max(_LEAST_SLOT_S, left_s * waiting[index] / sum(waiting.values())))
-                results[index] = tune_family(bench, campaign, store, served, slot_s, end + GRACE_S + runner.restart_s)
-            else:
-                results[index] = family_result(bench, {}, [])
-            del waiting[index]
-        for bench in benches:
-            bench.ledger.flush()
-        digest = store.publish(f"campaign {campaign.name}").digest if publish else None
+        for machine, own in zip(machines, plans, strict=True):
+            if own:
+                schedules.append(Schedule(campaign, machine, own, fleet, store, served, tick, retry_failed))
+        fleet.together([functools.partial(schedule.run, start, tune_family) for schedule in schedules])
+        for schedule in schedules:
+            schedule.finish()
+        used = [schedule.machine for schedule in schedules] or machines
+        parts = dict.fromkeys(part for machine in used for part in machine.toolchain)
         report = TuneReport(
             campaign=campaign.name,
-            target=machine.target.name,
-            toolchain=dict(machine.toolchain),
-            timing=machine.timing,
-            cache_policy=machine.cache_policy,
-            families=[results[index] for index in sorted(results)],
-            snapshot=digest,
+            target=_joined(machine.target.name for machine in used),
+            toolchain={part: _joined(m.toolchain[part] for m in used if part in m.toolchain) for part in parts},
+            timing=_joined(machine.timing for machine in used),
+            cache_policy=_joined(machine.cache_policy for machine in used),
+            families=[result for schedule in schedules for _, result in sorted(schedule.results.items())],
+            snapshot=store.publish(f"campaign {campaign.name}").digest if publish else None,
             elapsed_s=round(time.monotonic() - start, 2),
         )
         status = "failed" if report.problems else "finished"
@@ -136,33 +124,10 @@ def run_campaign(
         status = "interrupted"
         raise
     finally:
-        with contextlib.suppress(KernelpickError):  # If the database is what failed, that is the error to show.
-            store.end_campaign(run, status)
+        for schedule in schedules:
+            with contextlib.suppress(KernelpickError):  # If the database is what failed, that is the error to show.
+                schedule.end(status)
 
 
-def _include_earlier_sizes(plan: FamilyPlan, promotion: Promotion | None) -> None:
-    """Sizes tuned before stay tuned. Their trials are in the store, so they cost only what is new."""
-    least = min(plan.weights.values())
-    for winner in promotion.winners if promotion else ():
-        for tokens in winner.latency_us:
-            plan.weights.setdefault(tokens, least)
-
-
-def _stakes(benches: Sequence[Bench], deadline: float) -> list[float]:
-    """Each family's time at stake: its calls' weights times what they take now, or the mean if that is unknown."""
-    if len(benches) == 1:
-        return [1.0]
-    incumbents = [(bench, tokens, bench.incumbent(tokens)) for bench in benches for tokens in bench.sizes]
-    for bench, tokens, candidate in incumbents:
-        if candidate not in bench.ledger.timed[tokens]:
-            bench.build(candidate, [tokens])
-    with contextlib.suppress(OutOfTime):
-        for bench, tokens, candidate in incumbents:
-            bench.deadline = deadline
-            bench.measure(candidate, [tokens])
-    times = {(bench, tokens): bench.ledger.latencies_us(tokens).get(c) for bench, tokens, c in incumbents}
-    known = [us for us in times.values() if us] or [1.0]
-    mean_us = sum(known) / len(known)
-    return [
-        sum(weight * (times.get((b, tokens)) or mean_us) for tokens, weight in b.plan.weights.items()) for b in benches
-    ]
+def _joined(values: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(values))

@@ -74,11 +74,15 @@ class Measurer:
         target = hardware.target_of(0 if self._device == "cuda" else -1)
         specs = {name: op.spec for name, op in self._ops.items()}
         machine = Machine(target, hardware.toolchain_for(target), specs, self._timer.mode, self._timer.cache_policy)
+        machine = replace(machine, memory_bytes=memory_bytes(self._device))
         if self._device == "cpu":
             return machine
         reported = torch.cuda.get_device_properties(0)
         lds_bytes = getattr(reported, "shared_memory_per_block_optin", 0) or target.facts["lds_bytes"]
         return replace(machine, lds_bytes=lds_bytes, device_id=str(reported.uuid))
+
+    def gpu_count(self) -> int:
+        return torch.cuda.device_count() if self._device == "cuda" else 0
 
     def trial(self, name: str, candidate: Candidate, shape: Values, hopeless_us: float) -> Trial:
         """A check and a quick timing, cut short if the first samples are all over `hopeless_us`."""
