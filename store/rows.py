@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 from kernelpick.core.target import parse_target
@@ -63,10 +64,15 @@ def trial_from(row: Any) -> Trial:
     return Trial(*_candidate(row), samples_us=tuple(row["samples_us"]), **{name: row[name] for name in _TRIAL_COLUMNS})
 
 
+def _latencies(winner: Winner) -> list[list[float]]:
+    # A snapshot is strict JSON, so one NaN here would stop every later publish.
+    return [[tokens, float(us)] for tokens, us in winner.latency_us.items() if math.isfinite(us)]
+
+
 def promotion_row(promotion: Promotion) -> dict[str, Any]:
     winners = [
         _candidate_row(w.candidate, w.source)
-        | {"low": w.low, "high": w.high, "evidence": w.evidence, "latency_us": [*map(list, w.latency_us.items())]}
+        | {"low": w.low, "high": w.high, "evidence": w.evidence, "latency_us": _latencies(w)}
         for w in promotion.winners
     ]
     return {"winners": winners, "barred": [_candidate_row(*entry) for entry in promotion.barred]}

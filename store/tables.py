@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,17 +11,33 @@ from sqlalchemy import (
     BigInteger,
     Column,
     DateTime,
+    Dialect,
     Float,
     ForeignKey,
     Index,
     Integer,
     MetaData,
     Table,
-    Text,
+    TypeDecorator,
     UniqueConstraint,
+    types,
 )
 
+from kernelpick.store.encoding import storable
+
 metadata = MetaData()
+
+
+class Text(TypeDecorator[str]):
+    impl = types.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and storable(value)
+
+
+def new_uid() -> str:
+    return uuid.uuid4().hex
 
 
 def now() -> datetime:
@@ -32,6 +49,11 @@ def _table(name: str, *parts: Any) -> Table:
     return Table(name, metadata, Column("id", Integer, primary_key=True), created_at, *parts)
 
 
+def _portable(name: str, *parts: Any) -> Table:
+    """A row's `uid` is the same in every database, so a repeated write or import adds nothing."""
+    return _table(name, Column("uid", Text, nullable=False, index=True, unique=True), *parts)
+
+
 def _required(kind: Any, *names: str) -> list[Column[Any]]:
     return [Column(name, kind, nullable=False) for name in names]
 
@@ -41,9 +63,12 @@ def _link(name: str, table: str) -> Column[int]:
 
 
 # `shipped` is the hash of the package's own description at the time, so that an upgrade can take over from it.
-ops = _table("ops", *_required(Text, "name", "shipped"), *_required(JSON, "description"))
+# Here and in `promotions`, `sequence` says which row is the later. Unlike an id, it is the same in every database.
+ops = _portable(
+    "ops", *_required(Text, "name", "shipped"), *_required(JSON, "description"), *_required(BigInteger, "sequence")
+)
 
-campaigns = _table(
+campaigns = _portable(
     "campaigns",
     *_required(Text, "name", "target", "status"),
     *_required(JSON, "toolchain", "definition"),
@@ -58,14 +83,14 @@ subjects = _table(
 )
 
 # A build depends on the architecture and the compiler alone, so one made without a GPU serves a later campaign.
-builds = _table(
+builds = _portable(
     "builds",
     *_required(Text, "op", "family", "arch", "triton", "variant", "source", "status", "detail", "binary_hash"),
     *_required(JSON, "config", "resources"),
     Index("ix_builds_family", "op", "family", "arch", "triton"),
 )
 
-trials = _table(
+trials = _portable(
     "trials",
     _link("campaign_id", "campaigns"),
     _link("subject_id", "subjects"),
@@ -76,14 +101,32 @@ trials = _table(
 )
 
 # `results` holds what a reader without the kernels cannot work out: PyTorch's times, the floor, byte counts.
-promotions = _table(
+promotions = _portable(
     "promotions",
     _link("campaign_id", "campaigns"),
     _link("subject_id", "subjects"),
     *_required(JSON, "winners", "barred", "results"),
+    *_required(BigInteger, "sequence"),
 )
 
 snapshots = _table("snapshots", *_required(Text, "digest", "document"), UniqueConstraint("digest", name="uq_snapshots"))
 
-# The last publication names the live snapshot.
-publications = _table("publications", *_required(Text, "digest", "reason"))
+# The last publication names the live snapshot, and `previous` is the one that a rollback from it would restore.
+# `members` lists, by table, the ids of the ops and promotions that the snapshot was composed of.
+# On a rollback, `withdrawn` lists likewise all the rows that no longer count, those of earlier rollbacks included.
+publications = _table(
+    "publications",
+    *_required(Text, "digest", "reason", "kind"),
+    *_required(JSON, "members", "withdrawn"),
+    Column("previous", Integer),
+)
+
+# `key` is a hash of the op, target, toolchain and shape. The only table that rows are dropped from.
+usage = Table(
+    "usage",
+    metadata,
+    Column("key", Text, primary_key=True),
+    *_required(Text, "op", "target", "toolchain", "shape"),
+    *_required(BigInteger, "hits", "misses"),
+    *_required(DateTime(timezone=True), "seen_at"),
+)
