@@ -1,26 +1,79 @@
-"""Refuses an oversized request body before it is parsed."""
+"""Refuses an oversized request before it is parsed."""
 
 from __future__ import annotations
+
+import asyncio
+import itertools
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kernelpick.service.problems import problem
+
+MAX_URL_BYTES = 2048
 MAX_BODY_BYTES = 2**20
+MAX_DEPTH = 8
+BODY_TIMEOUT_S = 30
+_TOO_LARGE = f"the body is over the {MAX_BODY_BYTES >> 20} MiB limit; send smaller batches"
+# As signed bytes, an opening bracket is 1 and a closing one -1.
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[{]}")
 
 
-class BodyLimit:
+class Limits:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        if scope["type"] == "http":
+            try:
+                _check_head(scope)
+                if scope["method"] == "POST":  # No other method's body is ever read.
+                    receive = _replay(await _body(receive), receive)
+            except HTTPException as refusal:
+                await problem(refusal.status_code, refusal.detail)(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
 
-        async def counted() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is over the {MAX_BODY_BYTES >> 20} MiB limit; send smaller batches")
-            return message
 
-        await self._app(scope, counted, send)
+def _check_head(scope: Scope) -> None:
+    if len(scope.get("raw_path") or scope["path"]) + len(scope["query_string"]) > MAX_URL_BYTES:
+        raise HTTPException(414, f"the URL is over the limit of {MAX_URL_BYTES} bytes; send only the op's fields")
+    for name, value in scope["headers"]:
+        if name == b"content-length" and value.isdigit() and float(value) > MAX_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+
+
+async def _body(receive: Receive) -> bytes:
+    body, more = bytearray(), True
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise HTTPException(400, "the connection closed before the body ended; send it again")
+                body += message.get("body", b"")
+                more = message.get("more_body", False)
+                if len(body) > MAX_BODY_BYTES:
+                    raise HTTPException(413, _TOO_LARGE)
+    except TimeoutError:
+        raise HTTPException(408, f"the body took over {BODY_TIMEOUT_S} s to arrive; send it again") from None
+    if _depth(whole := bytes(body)) > MAX_DEPTH:
+        raise HTTPException(422, f"the body is nested over {MAX_DEPTH} levels deep; a shape holds plain values only")
+    return whole
+
+
+def _depth(text: bytes) -> int:
+    """How deeply JSON is nested, in linear time and without building it."""
+    outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = memoryview(outside_strings.translate(_STEPS, _NOT_BRACKETS)).cast("b")
+    return max(itertools.accumulate(steps), default=0)
+
+
+def _replay(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replayed() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replayed

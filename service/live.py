@@ -2,63 +2,105 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import logging
+import os
 import threading
+import time
+from pathlib import Path
 
-from kernelpick.core.errors import KernelpickError
-from kernelpick.core.lookup import lookup
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.spec import find_op
-from kernelpick.core.target import parse_target
-from kernelpick.core.toolchain import parse_toolchain
-from kernelpick.core.usage import is_hit
-from kernelpick.core.values import canonical_json
-from kernelpick.service.usage import Key
+from kernelpick.core.errors import InputError, KernelpickError
+from kernelpick.core.snapshot import Snapshot, shipped
+from kernelpick.service.answers import Answers
 from kernelpick.store import Store
 
 POLL_S = 1.0
-MAX_CACHED = 2**14
+# A database that hangs raises nothing, and shows only by its silence.
+SILENT_S = 10.0
+_NOT_READY = "the server has not reached its database yet, and its log says why. Try again shortly"
 _log = logging.getLogger("kernelpick")
-
-Pairs = tuple[tuple[str, str], ...]
-
-
-class Answers:
-    """One snapshot's answers as JSON. The caches go when the snapshot does."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self.choice = functools.lru_cache(MAX_CACHED)(self._choice)
-        self.document = functools.lru_cache(16)(snapshot.to_json)
-
-    def _choice(self, op: str, target: str, toolchain: str, fields: Pairs) -> tuple[str, Key, bool]:
-        spec = find_op(self.snapshot.ops, op)
-        choice = lookup(self.snapshot, spec, parse_target(target), spec.from_text(fields), parse_toolchain(toolchain))
-        key = Key.of(op, parse_target(target), parse_toolchain(toolchain), spec.shape(spec.from_text(fields)))
-        return canonical_json(choice.to_dict()), key, is_hit(choice)
 
 
 class Live:
-    """Lookups never wait for the database, and go on when it fails. `problem` then says why."""
+    """Lookups never wait for the database, and go on when it fails.
 
-    def __init__(self, store: Store) -> None:
-        self.answers = Answers(store.live_snapshot())
-        self.problem: str | None = None
-        self._store = store
-        self._lock = threading.Lock()
+    Until the database first answers, `ready` is false and `answers` are the shipped ones. A database that can
+    never serve, such as another program's, raises `InputError` at once, unless `patient`. Through the file `spare`,
+    a worker that starts during an outage takes up the snapshot that the others serve.
+    """
 
-    def refresh(self) -> None:
-        with self._lock:
-            try:
-                if self._store.live_digest() != self.answers.snapshot.digest:
-                    self.answers = Answers(self._store.live_snapshot())
-                self.problem = None
-            except KernelpickError as error:
-                if self.problem is None:
-                    _log.warning("%s; still serving snapshot %s", error, self.answers.snapshot.digest[:12])
-                self.problem = str(error)
+    def __init__(self, db: str | os.PathLike[str], spare: Path | None = None, *, patient: bool = False) -> None:
+        self.answers = Answers(shipped())
+        self.ready = False
+        self._db, self._spare = db, spare
+        self._store: Store | None = None
+        self._problem: str | None = None
+        self._heard_at: float | None = None
+        try:
+            self._load()
+        except KernelpickError as error:
+            if isinstance(error, InputError) and not patient:
+                self.close()
+                raise
+            if spare:
+                with contextlib.suppress(InputError):
+                    self.answers, self.ready = Answers(Snapshot.from_file(spare)), True
+
+    @property
+    def database_up(self) -> bool:
+        return self._heard_at is not None and time.monotonic() - self._heard_at < SILENT_S
+
+    def store(self) -> Store:
+        if self._store is None:
+            raise KernelpickError(_NOT_READY)
+        return self._store
+
+    def published(self) -> Answers:
+        """`answers`, for callers who would take the shipped winners for the database's."""
+        if not self.ready:
+            raise KernelpickError(_NOT_READY)
+        return self.answers
 
     def follow(self, stop: threading.Event) -> None:
-        while not stop.wait(POLL_S):
-            self.refresh()
+        while not stop.is_set():
+            self._refresh()
+            stop.wait(POLL_S)
+
+    def close(self) -> None:
+        if self._store:
+            self._store.close()
+
+    def _refresh(self) -> None:
+        served = self.answers.snapshot.digest
+        try:
+            self._load()
+        except Exception as error:  # noqa: BLE001 - The thread must outlast whatever a driver raises.
+            if self._problem is None:
+                _log.warning("%s; %s", error, f"still serving snapshot {served[:12]}" if self.ready else "not ready")
+            self._problem, self._heard_at = str(error), None
+            return
+        if self._problem is not None or served != self.answers.snapshot.digest:
+            _log.info("serving the database's snapshot %s", self.answers.snapshot.digest[:12])
+        self._problem = None
+
+    def _load(self) -> None:
+        if self._store is None:
+            self._store = Store(self._db)
+        if not self.ready or self._store.live_digest() != self.answers.snapshot.digest:
+            answers = Answers(self._store.live_snapshot())
+            self._keep_spare(answers)
+            self.answers, self.ready = answers, True
+        self._heard_at = time.monotonic()
+
+    def _keep_spare(self, answers: Answers) -> None:
+        if self._spare is None:
+            return
+        partial = self._spare.with_suffix(f".{os.getpid()}")
+        try:
+            partial.write_text(answers.document(None), encoding="utf-8")
+            partial.replace(self._spare)
+        except OSError as error:
+            _log.warning("cannot write %s: %s. A new worker will need the database", partial, error.strerror)
+            for path in (partial, self._spare):  # An outdated spare is worse than none.
+                with contextlib.suppress(OSError):
+                    path.unlink()

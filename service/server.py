@@ -1,28 +1,52 @@
-"""Running the app under uvicorn."""
+"""Starting a server: its address, its checks, and one worker or several."""
 
 from __future__ import annotations
 
 import errno
+import ipaddress
 import socket
 from collections.abc import Callable
 
-import uvicorn
-
 from kernelpick.core.errors import InputError
-from kernelpick.service.app import create_app
+from kernelpick.service import supervisor, worker
+from kernelpick.service.auth import READ, Tokens
+from kernelpick.service.live import Live
+from kernelpick.service.log import Log
 
 
-def serve(db: str, host: str, port: int, ready: Callable[[str], None]) -> None:
-    """Calls `ready` with the URL, then serves until interrupted. A port in use leaves the database alone."""
-    with _listen(host, port) as listener:
-        app = create_app(db)
-        ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+def serve(
+    db: str,
+    host: str,
+    port: int,
+    ready: Callable[[str], None],
+    *,
+    workers: int = 1,
+    no_auth: bool = False,
+    request_log: bool = True,
+) -> None:
+    """Calls `ready` with the URL, then serves until SIGTERM or SIGINT. A refused address leaves the database alone."""
+    tokens = Tokens.from_environment()
+    with listen(host, port, loopback_only=not (tokens.read or no_auth)) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        if workers == 1:
+            worker.run(listener, Live(db), tokens, request_log, lambda: ready(url))
+            return
+        with supervisor.shared_folder() as folder:
+            # Refuses a bad database once, and prepares its schema before the workers could race to.
+            Live(db, folder / worker.SPARE).close()
+            with Log(tokens.by_name.values()).running():
+                orders = worker.Orders(db, listener.fileno(), str(folder), request_log)
+                supervisor.supervise(orders, workers, lambda: ready(url))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, loopback_only: bool = True) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"other machines can reach {host}, and {READ} is not set. Set it (`openssl rand -hex 32` makes one), "
+                "or give --no-auth on a network that you trust"
+            )
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:

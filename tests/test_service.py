@@ -174,6 +174,6 @@ def test_a_port_in_use_changes_nothing(db):
 
 
 def test_the_server_imports_no_kernel(db):
-    script = f"import sys; from kernelpick.service import server; server.create_app({db!r}); print(*sys.modules)"
+    script = f"import sys; from kernelpick.service import create_app, server; create_app({db!r}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "triton", "numpy", "optuna", "kernelpick.kernels"} & set(modules)
