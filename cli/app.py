@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli import doctor, lookups, screen, serve, snapshots, tune
+from kernelpick.cli import doctor, lookups, screen, serve, snapshots, transfer, tune
 from kernelpick.cli.common import note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
@@ -22,9 +22,10 @@ for command in (
     doctor.selftest,
     lookups.resolve,
     serve.serve,
-    snapshots.export,
+    transfer.export,
 ):
     app.command()(command)
+app.command("import")(transfer.import_files)
 app.add_typer(snapshots.app, name="snapshot")
 
 

@@ -14,11 +14,13 @@ from kernelpick.core.spec import OpSpec
 from kernelpick.core.trial import Build, Trial
 from kernelpick.core.usage import Usage
 from kernelpick.core.winners import Promotion, Subject
-from kernelpick.store import history, records, rows, standing, tables, usage
+from kernelpick.store import bundle, history, records, rows, standing, tables, transfer, usage
 from kernelpick.store.backends import Access
+from kernelpick.store.bundle import Bundle
 from kernelpick.store.database import Database
 from kernelpick.store.history import Entry
 from kernelpick.store.location import file_of, parse_url
+from kernelpick.store.transfer import ImportReport
 
 PATIENCE_S = 60.0
 
@@ -163,6 +165,26 @@ class Store:
         with self._database.transaction(Access.READ) as connection:
             document = history.document(connection, digest)
         return history.load(document, digest, self.name)
+
+    # Bundles
+
+    def export_bundle(self, with_trials: bool = True) -> tuple[str, dict[str, int]]:
+        """The bundle's text, and its records counted by kind."""
+        content = self._database.persist(Access.READ, lambda connection: transfer.gather(connection, with_trials))
+        text = bundle.write(content)
+        # Better refused here than at the far end of a journey.
+        checked = bundle.read(text.encode(), f"what {self.name} would export")
+        return text, {kind: len(each) for kind, each in checked.records.items()}
+
+    def import_bundles(self, bundles: Sequence[Bundle], publish_as: str | None = None) -> ImportReport:
+        """All of them or nothing. With `publish_as`, publishes in the same transaction and gives that as the reason."""
+        report = ImportReport()
+        with self._database.transaction(Access.HISTORY) as connection:
+            for each in bundles:
+                transfer.merge(connection, each, report)
+            if publish_as is not None:
+                report.snapshot = history.publish(connection, publish_as, self.name).digest
+        return report
 
     # Usage
 
