@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelpick.core.errors import InputError
@@ -53,3 +53,17 @@ def pinned(environment: Mapping[str, str], index: int, is_hip: bool) -> dict[str
                 entry = listed[index]
     # ROCR's list stays as it is, since HIP's index is into it. torch reads both of the other two, so they agree.
     return {**environment, CUDA: entry, **({HIP: entry} if is_hip else {})}
+
+
+def pinned_by_ray(
+    environment: Mapping[str, str], variable: str, listed: Sequence[str] | None, gpu: str, is_hip: bool
+) -> dict[str, str]:
+    """An environment in which the only GPU is the one that Ray gave an actor as `gpu`.
+
+    Ray reads and overwrites one `variable`, whose entries were `listed` when the node started. It leaves the others,
+    which may overrule or contradict it, and under `RAY_EXPERIMENTAL_NOSET_*` it sets none. So its change is undone.
+    """
+    before = {name: value for name, value in environment.items() if name != variable}
+    if listed is None:
+        return pinned(before, int(gpu), is_hip)
+    return pinned({**before, variable: ",".join(listed)}, listed.index(gpu), is_hip)

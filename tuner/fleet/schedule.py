@@ -136,7 +136,7 @@ class Schedule:
         waiting = set(range(len(self._plans)))
         running: dict[Future[FamilyResult], _Turn] = {}
         while running or (waiting and self._workers):
-            if self._fleet.halted.is_set() and not running:  # One that is running may hold the cause.
+            if self._fleet.halted.is_set():
                 raise Halted
             free = [worker for worker in self._workers if all(turn.worker is not worker for turn in running.values())]
             for worker in free[: len(waiting)]:
