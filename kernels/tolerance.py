@@ -47,6 +47,8 @@ class Tolerance:
 
     def _compare_finite(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison | None:
         """In few passes, at the reference's own precision. None where a value or its square is out of range."""
+        if not reference.is_floating_point() or 1 in (output.element_size(), reference.element_size()):
+            return None
         wanted = reference.to(torch.promote_types(reference.dtype, torch.float32))
         error, root = (wanted - output).abs_(), math.sqrt(output.numel())
         scale = (torch.linalg.vector_norm(wanted) / root).clamp(min=self.scale)

@@ -85,6 +85,7 @@ def test_the_child_is_replaced_after_many_candidates(db, tmp_path, monkeypatch):
 def test_error_is_bounded_overall_as_well_as_at_the_worst_element():
     reference, tolerance = torch.full((100,), 1e-6, dtype=torch.float64), Tolerance(worst=0.1, rms=0.01)
     assert tolerance.compare(reference * 1.005, reference).problem is None
+    assert Tolerance(0.1, 0.1).compare(torch.ones(4).to(torch.float8_e4m3fn), torch.ones(4)).problem is None
     assert "RMS error of 0.05" in tolerance.compare(reference * 1.05, reference).problem
     assert "not rounded" in Tolerance(1, 1, representable_in=torch.bfloat16).compare(reference, reference).problem
 

@@ -50,6 +50,7 @@ def test_one_kv_head_without_padding_makes_no_copy(device):
     assert (packed.shape, packed.data_ptr()) == ((1, 3, 4, 2, 128), q.data_ptr())
     assert kernels.unpack_query(packed, 8, 128).data_ptr() == q.data_ptr()
     assert kernels.pack_query(q[:, :7], 1).data_ptr() != q.data_ptr()
+    assert kernels.pack_query(q[:, :4], 1).is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def pack_query(q: Tensor, kv_heads: int) -> Tensor:
     """`q [tokens, heads, head_dim]` as `[kv_heads, tokens, words, packing, padded head_dim]`, padded with zeros.
 
     `packing` heads make 32 bits, and `head_dim` is padded to a multiple of 128. Any dtype of 32, 16 or 8 bits will
-    do. With one KV head and no padding, the result is a view of `q`.
+    do. The result is contiguous. With one KV head and no padding, it is a view of a contiguous `q`.
 
     >>> pack_query(torch.ones(5, 6, 80, dtype=torch.bfloat16), kv_heads=2).shape
     torch.Size([2, 5, 2, 2, 128])
@@ -39,7 +39,7 @@ def pack_query(q: Tensor, kv_heads: int) -> Tensor:
     tokens, heads, head_dim = q.shape
     shape = _shape(tokens, heads, head_dim, kv_heads, bits)
     size = _packed_size(shape)
-    if kv_heads == 1 and (size[2] * size[3], size[4]) == q.shape[1:]:
+    if kv_heads == 1 and q.is_contiguous() and (size[2] * size[3], size[4]) == q.shape[1:]:
         return q.detach().view(size)
     packed = q.new_empty(size)
     if len(q):
@@ -54,11 +54,12 @@ def unpack_query(packed: Tensor, heads: int, head_dim: int) -> Tensor:
     expect_size("head_dim", head_dim)
     shape = _shape(packed.shape[1], heads, head_dim, len(packed), bits)
     expect_tensor("packed", packed, _packed_size(shape), (packed.dtype,))
+    packed = packed.contiguous()
     if len(packed) == 1 and (packed.shape[2] * packed.shape[3], packed.shape[4]) == (heads, head_dim):
         return packed.detach()[0].flatten(1, 2)
     q = packed.new_empty((shape["tokens"], heads, head_dim))
     if len(q):
-        UNPACK.dispatch(q.view(_INTEGERS[bits]), packed.contiguous().view(_INTEGERS[bits]), **shape)
+        UNPACK.dispatch(q.view(_INTEGERS[bits]), packed.view(_INTEGERS[bits]), **shape)
     return q
 
 
