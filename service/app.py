@@ -95,7 +95,7 @@ def _add_status(app: FastAPI, live: Live, usage: UsageBuffer, metrics: Metrics) 
 
     @app.get("/readyz", responses=documented(503))
     async def readyz() -> Health:
-        """Ready once the database has given a snapshot. If it then fails, lookups go on and the status is `degraded`."""
+        """Ready once the database has given a snapshot. While it fails after that, the status is `degraded`."""
         return Health(status="ok" if live.database_up else "degraded", snapshot=live.published().snapshot.digest)
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

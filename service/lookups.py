@@ -1,6 +1,10 @@
 """The routes that answer lookups, and the one that takes counts of those made elsewhere."""
 
+from collections.abc import Callable
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 
 from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError, UnknownOpError
@@ -34,18 +38,19 @@ _LOOKUP_PARAMETERS = [
 ]
 
 
+class _BareRoute(APIRoute):
+    """Hands the request straight to its function. FastAPI's parsing of parameters costs more than a cached lookup."""
+
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        return self.endpoint
+
+
 def add_lookups(app: FastAPI, live: Live, usage: UsageBuffer, metrics: Metrics) -> None:
     def count(given: Answer, ready: bool) -> None:
         metrics.lookup(given.key.op, given.match)
         if ready:  # What the shipped winners miss, the database may well have.
             usage.add(given.key, int(given.hit), int(not given.hit))
 
-    @app.get(
-        "/v1/resolve/{op}",
-        response_model=Choice,
-        responses=documented(404, 422, 503),
-        openapi_extra={"parameters": _LOOKUP_PARAMETERS},
-    )
     async def resolve(request: Request) -> Response:
         """The choice for one shape on one target."""
         ready = live.ready
@@ -56,6 +61,15 @@ def add_lookups(app: FastAPI, live: Live, usage: UsageBuffer, metrics: Metrics) 
             raise
         count(given, ready)
         return Response(given.body, media_type=JSON)
+
+    app.router.add_api_route(
+        "/v1/resolve/{op}",
+        resolve,
+        response_model=Choice,
+        responses=documented(404, 422, 503),
+        openapi_extra={"parameters": _LOOKUP_PARAMETERS},
+        route_class_override=_BareRoute,
+    )
 
     @app.post("/v1/resolve", response_model=Choices, responses=documented(400, 404, 408, 413, 422, 503))
     def resolve_batch(batch: Batch) -> Response:

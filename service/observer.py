@@ -40,4 +40,5 @@ def _line(scope: Scope, status: int, seconds: float) -> str:
     """The path is left escaped as it came. The query is left out: it is where people put a token by mistake."""
     client, path = scope.get("client") or ("-",), scope.get("raw_path") or b"-"
     shown = path.decode("latin-1") if len(path) <= MAX_URL_BYTES else "-"
-    return f"{client[0]} {scope['method']} {shown} {status} {seconds * 1000:.2f}ms"
+    address = client[0][:64].replace(" ", "")  # Behind a proxy on loopback, this comes from a header.
+    return f"{address} {scope['method'][:16]} {shown} {status} {seconds * 1000:.2f}ms"

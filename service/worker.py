@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import shutil
@@ -47,6 +48,8 @@ def uvicorn_server(app: ASGIApp) -> uvicorn.Server:
 
 
 def run(listener: socket.socket, live: Live, tokens: Tokens, request_log: bool, ready: Callable[[], None]) -> None:
+    # Loading a large snapshot would set off several full collections, each of which stops every request.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     log = Log(tokens.by_name.values())
     server = uvicorn_server(assemble(live, tokens, log if request_log else None))
     # uvicorn raises a signal again once it has shut down. Unhandled, that would lose the log's end and exit non-zero.
