@@ -24,6 +24,7 @@ def resolve(
     shape: Annotated[list[str] | None, typer.Argument(metavar="name=value...", help="The op's fields.")] = None,
     toolchain: Annotated[str, typer.Option(help="What to judge `stale` by, as in triton=3.6.0,torch=2.11.0.")] = "",
     explain: Annotated[bool, typer.Option("--explain", help="Say why the others did not apply.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Refuse stale winners.")] = False,
     source: Annotated[str | None, typer.Option(help="Ask a server's URL or a snapshot file, not a database.")] = None,
     db: Db = None,
     as_json: Json = False,
@@ -35,7 +36,7 @@ def resolve(
     spec = find_op(snapshot.ops, op)
     notes: list[str] = []
     choice = lookup(
-        snapshot, spec, parse_target(target), spec.from_text(pairs(shape)), parse_toolchain(toolchain), notes
+        snapshot, spec, parse_target(target), spec.from_text(pairs(shape)), parse_toolchain(toolchain), notes, strict
     )
     if as_json:
         print_json(choice.to_dict() | ({"explanation": notes} if explain else {}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelpick.core.choice import Choice, Match
@@ -38,11 +38,13 @@ def lookup(
     given: Mapping[str, Any],
     toolchain: Mapping[str, str] = Values(),
     notes: list[str] | None = None,
+    strict: bool = False,
 ) -> Choice:
     """The choice for a shape. With `notes`, appends to it why each other winner and default did not apply.
 
     Winners are tried in this order: the target's own before a sibling's, one whose range holds the size
     before one that must be stretched, a current one before a stale one. Then come the op's defaults.
+    A `strict` lookup takes no stale winner.
     """
     if target.arch in snapshot.omitted:
         raise InputError(f"this snapshot was fetched for another target and has no {target.arch} part. Fetch it whole")
@@ -50,13 +52,16 @@ def lookup(
     tokens = shape["tokens"]
     family = Values({name: value for name, value in shape.items() if name != "tokens"})
     barred = _barred(snapshot, spec, target, family, toolchain)
-    choice = None
+    choice, refused = None, ""
     for offer in _offers(snapshot, spec, target, family, tokens, toolchain):
         objection = (
             (_BARRED if offer.winner.candidate in barred else None)
             or spec.objection(offer.winner.candidate, shape, target)
             or _too_far(offer, spec, shape, target)
         )
+        if strict and offer.stale and not objection:
+            objection = f"is stale: {', '.join(offer.stale)}"
+            refused = refused or f"; a winner was refused, since it {objection}"
         if choice is None and objection is None:
             choice = _choose(snapshot, offer, target, tokens)
             if notes is None:
@@ -67,7 +72,8 @@ def lookup(
     if notes is not None:
         notes += (f"the default {d} {_BARRED}" for d in spec.legal_defaults(shape, target) if d in barred)
         notes += _other_notes(snapshot, spec, target, shape, family)
-    return choice or _default(snapshot, spec, target, shape, family, barred)
+    choice = choice or _default(snapshot, spec, target, shape, family, barred)
+    return replace(choice, reason=choice.reason + refused) if refused else choice
 
 
 def _barred(
@@ -82,7 +88,10 @@ def _barred(
     }
 
 
-def _is_own(asked: Target, owner: Target) -> bool:
+def is_own(asked: Target, owner: Target) -> bool:
+    """Whether winners measured on `owner` answer for `asked` as its own, rather than as borrowed."""
+    if asked.arch != owner.arch:
+        return False
     if asked.units is None:
         return owner.units is None or asked.facts["units"] in (0, owner.units)
     return asked == owner
@@ -101,7 +110,7 @@ def _offers(
             variant = spec.variants.get(winner.candidate.variant)
             edited = ["the variant's source has changed"] if variant and variant.source != winner.source else []
             distance = max(winner.low / max(tokens, 0.5), tokens / winner.high, 1)
-            offers.append(_Offer(promotion, winner, _is_own(target, subject.target), distance, upgraded + edited))
+            offers.append(_Offer(promotion, winner, is_own(target, subject.target), distance, upgraded + edited))
 
     def rank(offer: _Offer) -> tuple[Any, ...]:
         owner = offer.promotion.subject.target

@@ -6,10 +6,12 @@ by its hash: a snapshot cut down to one architecture keeps its name and can stil
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -45,8 +47,9 @@ class Snapshot:
             for name, spec in self.ops.items()
         }
         for promotion in self.promotions:
-            subject = promotion.subject
-            family = Values({**defaults.get(subject.op, {}), **subject.family})
+            subject, family = promotion.subject, promotion.subject.family
+            if not family.keys() >= defaults.get(subject.op, {}).keys():
+                family = Values({**defaults[subject.op], **family})
             self._by_family.setdefault((subject.op, family), []).append(promotion)
 
     def promotions_of(self, op: str, family: Values) -> Sequence[Promotion]:
@@ -54,12 +57,14 @@ class Snapshot:
 
     def orphans(self, spec: OpSpec) -> list[str]:
         """The op's winning candidates that no longer fit its variants, each with the cause. Lookups skip them."""
-        winning = {
-            (promotion.subject.target, winner.candidate)
+        # Most winners share a few objects, and identity is far quicker to hash than content.
+        shared = {
+            (id(promotion.subject.target), id(winner.candidate)): (promotion.subject.target, winner.candidate)
             for promotion in self.promotions
             if promotion.subject.op == spec.name
             for winner in promotion.winners
         }
+        winning = set(shared.values())
         return sorted(
             f"{candidate} on {target} {cause}"
             for target, candidate in winning
@@ -97,7 +102,8 @@ class Snapshot:
         if len(text) > MAX_BYTES:
             raise InputError(f"{origin} is over the {MAX_BYTES >> 20} MiB limit for a snapshot")
         try:
-            return cls._from_document(json.loads(text))
+            with _collector_paused():
+                return cls._from_document(json.loads(text))
         except InputError as error:
             raise InputError(f"{origin} is not a usable snapshot: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
@@ -138,6 +144,18 @@ class Snapshot:
         snapshot = cls(map(OpSpec.from_dict, document["ops"].values()), promotions, compiled, omitted)
         snapshot.digest = document["digest"]
         return snapshot
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes a million objects and no cycle. Collecting as they are made would take most of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _hash(part: str | dict[str, Any]) -> str:

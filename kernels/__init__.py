@@ -10,13 +10,14 @@ from typing import Any
 
 from kernelpick.core.fields import Field
 from kernelpick.core.spec import Default, Param
-from kernelpick.kernels.dispatch import use_resolver
+from kernelpick.kernels.dispatch import report_step, use_resolver
 from kernelpick.kernels.hardware import target_name
 from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.launch import device_function, kernel, workspace
 from kernelpick.kernels.op import Op, Variant
 from kernelpick.kernels.registry import builtin_exports as _builtin_exports
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.updates import adopt_update, prepare_update, staged_update
 
 __all__ = [
     "Default",
@@ -26,8 +27,12 @@ __all__ = [
     "Param",
     "Tolerance",
     "Variant",
+    "adopt_update",
     "device_function",
     "kernel",
+    "prepare_update",
+    "report_step",
+    "staged_update",
     "target_name",
     "use_resolver",
     "workspace",

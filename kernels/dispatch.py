@@ -2,61 +2,121 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from kernelpick.core.family_choice import FamilyChoice
+from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.values import spell
 from kernelpick.kernels import hardware
 from kernelpick.kernels.launch import Recording, current_device, triton
 from kernelpick.resolver import Resolver
+from kernelpick.resolver.tally import Counter, Question
 
 if TYPE_CHECKING:
     from kernelpick.kernels.op import Op
 
 MAX_CACHED = 2**14
+_OWNER = "dispatch"
 _IS_HIP = torch.version.hip is not None
 _Tensor = torch.Tensor
 # A profiler adds to this list, and hears only of launches that go through Triton's JIT.
 _LAUNCH_HOOKS: list[Any] = getattr(triton.knobs.runtime.launch_enter_hook, "calls", []) if triton else []
 
 
+class Placeholder(NamedTuple):
+    """All that a compiler sees of a tensor."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    misalignment: int
+    storage_bytes: int
+
+
+class Call(NamedTuple):
+    """A call without its tensors, from which its kernels can be compiled again."""
+
+    op: Op
+    device: int
+    shape: Mapping[str, Any]
+    arguments: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, op: Op, device: int, shape: Mapping[str, Any], arguments: tuple[Any, ...]) -> Call:
+        described = (
+            Placeholder(tuple(a.shape), a.stride(), a.dtype, a.data_ptr() & 15, a.untyped_storage().size())
+            if isinstance(a, _Tensor)
+            else a
+            for a in arguments
+        )
+        return cls(op, device, shape, tuple(described))
+
+    def question(self, resolver: Resolver) -> Question:
+        return resolver._question(self.op.name, tokens=None, family=dict(self.shape), **_asker(self.device))
+
+
 class _Decision(NamedTuple):
     run: Callable[..., None]
     config: Any
     recording: Recording | None
+    counter: Counter
+    call: Call
 
 
-class _Dispatcher:
+class Dispatcher:
+    """Its resolver holds updates back, so that what a call runs changes only when the engine adopts one."""
+
     def __init__(self, resolver: Resolver | None) -> None:
         self.decisions: dict[tuple[Any, ...], _Decision] = {}
-        self._resolver = resolver
+        self.prepared: Snapshot | None = None
+        self._resolver = resolver and self._attach(resolver)
         self._described: set[Op] = set()
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
 
-    def resolver_for(self, op: Op) -> Resolver:
-        with self._lock:
+    def _attach(self, resolver: Resolver) -> Resolver:
+        resolver._holds, resolver._on_adopt = True, self.start_afresh
+        resolver._retire(_OWNER)
+        return resolver
+
+    def resolver(self, op: Op | None = None) -> Resolver:
+        with self.lock:
             if self._resolver is None:
-                self._resolver = Resolver()
-            if op not in self._described:
+                self._resolver = self._attach(Resolver(hold_updates=True))
+            if op is not None and op not in self._described:
                 self._resolver._describe(op.spec)
                 self._described.add(op)
             return self._resolver
 
+    def start_afresh(self) -> None:
+        self.decisions = {}
+        if self._resolver:
+            self._resolver._retire(_OWNER)
+
     def first_call(self, op: Op, device: int, arguments: tuple[Any, ...], shape: dict[str, Any]) -> _Decision:
-        choice = self.resolver_for(op).resolve(op.name, **_asker(device), **shape)
-        run, config = op.runs[choice.variant], choice.config
+        resolver, call = self.resolver(op), Call.of(op, device, shape, arguments)
+        choice, counter = resolver._counted(_OWNER, call.question(resolver))
+        counter.n += 1
+        run, config, recording = op.runs[choice.variant], choice.config, None
         if device >= 0 and choice.variant in op.replayable:
             tensors = [argument for argument in arguments if isinstance(argument, _Tensor)]
-            return _Decision(run, config, Recording.of(lambda: run(config, *arguments), tensors))
-        run(config, *arguments)
-        return _Decision(run, config, None)
+            recording = Recording.of(lambda: run(config, *arguments), tensors)
+        else:
+            run(config, *arguments)
+        return _Decision(run, config, recording, counter, call)
 
 
-_dispatcher = _Dispatcher(None)
+_dispatcher = Dispatcher(None)
+# Another thread may hold the lock at a fork, and does not exist in the child.
+os.register_at_fork(after_in_child=lambda: setattr(_dispatcher, "lock", threading.Lock()))
+
+
+def current() -> Dispatcher:
+    return _dispatcher
 
 
 def _asker(device: int) -> dict[str, Any]:
@@ -65,13 +125,21 @@ def _asker(device: int) -> dict[str, Any]:
 
 
 def resolve_family(op: Op, device: int, family: dict[str, Any]) -> FamilyChoice:
-    return _dispatcher.resolver_for(op).resolve_family(op.name, **_asker(device), **family)
+    return _dispatcher.resolver(op).resolve_family(op.name, **_asker(device), **family)
 
 
 def use_resolver(resolver: Resolver | None) -> None:
-    """Makes every op's function ask `resolver`. With None, the next call makes a default `Resolver()`."""
+    """Makes every op's function ask `resolver`, which from then on holds updates until `adopt_update`.
+
+    With None, the next call makes a default `Resolver()`.
+    """
     global _dispatcher
-    _dispatcher = _Dispatcher(resolver)
+    _dispatcher = Dispatcher(resolver)
+
+
+def report_step(tokens: int) -> None:
+    """Counts a graph's replay at this size, for every family that was called so far. A replay makes no lookup."""
+    _dispatcher.resolver().report_step(tokens)
 
 
 def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
@@ -98,9 +166,13 @@ def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
     decision = dispatcher.decisions.get(key)
     if decision is None:
         if len(dispatcher.decisions) >= MAX_CACHED:
-            dispatcher.decisions.clear()
-        dispatcher.decisions[key] = dispatcher.first_call(op, device, arguments, shape)
-    elif decision.recording is None or _LAUNCH_HOOKS:
+            dispatcher.start_afresh()
+        # Taken first, so that a decision from before an update never lands among those after it.
+        decisions = dispatcher.decisions
+        decisions[key] = dispatcher.first_call(op, device, arguments, shape)
+        return None
+    decision.counter.n += 1
+    if decision.recording is None or _LAUNCH_HOOKS:
         decision.run(decision.config, *arguments)
     else:
         decision.recording.replay(device, pointers)

@@ -6,9 +6,10 @@ recorded the first time that it meets a shape, and from then on replayed with ne
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +52,16 @@ def workspace(like: torch.Tensor, size: Sequence[int], dtype: torch.dtype) -> to
     return tensor
 
 
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """On this thread, a `@kernel` is made ready to launch and is not launched."""
+    _thread.compiling_only = True
+    try:
+        yield
+    finally:
+        _thread.compiling_only = False
+
+
 class Kernel:
     """A Triton kernel, called as `kernel(grid, *arguments, **constants_and_options)`."""
 
@@ -62,6 +73,10 @@ class Kernel:
     def __call__(self, grid: tuple[int, int, int], *args: Any, **constants: Any) -> None:
         if self._jit is None:
             raise KernelpickError("this kernel needs Triton, which is not installed; run `kernelpick doctor`")
+        if getattr(_thread, "compiling_only", False):
+            # Asking for the launcher builds it, and loads the binary onto the device.
+            _ = self._jit.run(*args, grid=grid, warmup=True, **constants).run
+            return
         compiled = self._jit[grid](*args, **constants)
         if recording := getattr(_thread, "recording", None):
             rest = [constants.get(parameter.name, parameter.default) for parameter in self._parameters[len(args) :]]

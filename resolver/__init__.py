@@ -3,5 +3,6 @@
 from kernelpick.core import Choice, InputError, UnknownOpError
 from kernelpick.core.family_choice import FamilyChoice
 from kernelpick.resolver.client import Resolver
+from kernelpick.resolver.sources import PinError
 
-__all__ = ["Choice", "FamilyChoice", "InputError", "Resolver", "UnknownOpError"]
+__all__ = ["Choice", "FamilyChoice", "InputError", "PinError", "Resolver", "UnknownOpError"]

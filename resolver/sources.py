@@ -1,81 +1,146 @@
-"""Where a resolver's snapshot comes from: a server, a file or the package."""
+"""Where a resolver's snapshots come from: a server, with a cache on disk; a file; or the package."""
 
 from __future__ import annotations
 
 import logging
 import os
 import re
-import time
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
 
 from kernelpick.core.errors import InputError, KernelpickError, show
-from kernelpick.core.snapshot import MAX_BYTES, Snapshot, shipped
+from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot import Snapshot, shipped
+from kernelpick.resolver.disk import LIVE, DiskCache
+from kernelpick.resolver.remote import Server, ServerError, without_secrets
 
 _log = logging.getLogger("kernelpick")
-_MAX_TIMEOUT_S = 86400
+MAX_SECONDS = 86400
 _LIKE_AN_ADDRESS = re.compile(r"[\w+]+://.*|[\w.-]+:[0-9]+/?")
-_LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")
+_Result = TypeVar("_Result")
 
 
-class ServerError(KernelpickError):
-    """A server gave no usable snapshot."""
+class PinError(KernelpickError):
+    """The snapshot that was asked for by its digest cannot be had. No other is ever used in its place."""
 
 
-def load(source: str | os.PathLike[str] | None, timeout_s: float) -> Snapshot:
-    """A server that cannot answer must not stop an engine, so it gives way to the shipped winners, with a warning."""
+def check_seconds(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 0 < value <= MAX_SECONDS:
+        raise InputError(f"{name} must be above 0 and at most {MAX_SECONDS} seconds, got {show(value)}")
+
+
+class Source:
+    """`server` is None for a file or the package."""
+
+    def __init__(self, location: str | os.PathLike[str] | None, timeout_s: float, settings: Settings) -> None:
+        self.server: Server | None = None
+        self._file: Path | None = None
+        self._troubles: set[str] = set()
+        if location is None:
+            return
+        if not isinstance(location, str | os.PathLike):
+            raise InputError(f"a source is a server's URL or a snapshot file's path, got {show(location)}")
+        if isinstance(location, str) and location.lower().startswith(("http://", "https://")):
+            check_seconds("timeout_s", timeout_s)
+            self.server = Server(location, timeout_s, settings.token, settings.report_token)
+            folder = os.path.expanduser(settings.cache or platformdirs.user_cache_path("kernelpick"))  # noqa: PTH111
+            self._disk = DiskCache(Path(folder), self.server.name)
+            return
+        path = os.path.expanduser(location)  # noqa: PTH111 - Path's raises for an unknown user.
+        if _LIKE_AN_ADDRESS.fullmatch(path) and not os.path.exists(path):  # noqa: PTH110 - Path's can raise.
+            raise InputError(
+                f"{show(without_secrets(path))} is neither a snapshot file nor a server's URL, "
+                "which begins with http:// or https://"
+            )
+        self._file = Path(path)
+
+    def local(self) -> Snapshot:
+        return Snapshot.from_file(self._file) if self._file else shipped()
+
+    def first(self) -> Snapshot:
+        """A server that cannot answer must not stop an engine, so it gives way to the cache or the package."""
+        if not (server := self.server):
+            return self.local()
+        cached = self._disk.read(LIVE)
+        try:
+            fetched = _within(server, lambda: server.live(cached.digest if cached else None))
+        except ServerError as error:
+            instead = f"its last good snapshot, {cached.digest[:12]}" if cached else "the shipped winners"
+            self.trouble("server", f"{error}; using {instead}")
+            return cached or shipped()
+        if fetched:
+            self._keep(LIVE, fetched[1])
+        return fetched[0] if fetched else cached or shipped()
+
+    def follow(self, known: str, take: Callable[[Snapshot], None]) -> None:
+        """Gives `take` the live snapshot, unless its digest is `known`. It is cached only once it was taken."""
+        if not self.server:
+            take(self.local())
+        elif fetched := self.server.live(known):
+            take(fetched[0])
+            self._keep(LIVE, fetched[1])
+
+    def named(self, digest: object) -> Snapshot:
+        if not isinstance(digest, str) or not re.fullmatch("[0-9a-f]{64}", digest):
+            raise InputError(
+                f"a snapshot's digest is 64 hex digits, got {show(digest)}. See `kernelpick snapshot list`"
+            )
+        if not (server := self.server):
+            if (snapshot := self.local()).digest != digest:
+                raise PinError(
+                    f"{self._file or 'the package'} holds snapshot {snapshot.digest[:12]}, not {digest[:12]}"
+                )
+            return snapshot
+        for held in (lambda: self._disk.read(digest), lambda: self._disk.read(LIVE), shipped):
+            if (found := held()) and found.digest == digest:
+                return found
+        try:
+            snapshot, document = _within(server, lambda: server.named(digest))
+        except ServerError as error:
+            raise PinError(f"snapshot {digest[:12]} is not cached, and cannot be fetched: {error}") from None
+        self._keep(digest, document)
+        return snapshot
+
+    def _keep(self, name: str, document: bytes) -> None:
+        try:
+            self._disk.write(name, document)
+        except OSError as error:
+            self.trouble(
+                "disk", f"cannot cache snapshots in {self._disk.folder}: {error.strerror}. Set KERNELPICK_CACHE"
+            )
+
+    def trouble(self, kind: str, message: str | None) -> None:
+        """Warns once for each kind of trouble, until a `message` of None says that it has passed."""
+        if message is None:
+            self._troubles.discard(kind)
+        elif kind not in self._troubles:
+            self._troubles.add(kind)
+            _log.warning("kernelpick: %s", message)
+
+
+def _within(server: Server, work: Callable[[], _Result]) -> _Result:
+    """The HTTP timeouts bound neither a name lookup nor headers that trickle in, so the wait itself is bounded."""
+    result: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:  # noqa: BLE001 - it is raised again by the waiting thread.
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="kernelpick-fetch", daemon=True).start()
     try:
-        return shipped() if source is None else fetch(source, timeout_s)
-    except ServerError as error:
-        _log.warning("kernelpick: %s; using the shipped winners", error)
-        return shipped()
+        return result.result(server.timeout_s)
+    except TimeoutError:
+        raise ServerError(f"no snapshot from {server.name} within {server.timeout_s:g} s") from None
 
 
-def fetch(source: str | os.PathLike[str], timeout_s: float) -> Snapshot:
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a source is a server's URL or a snapshot file's path, got {show(source)}")
-    if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-        return _download(source, timeout_s)
-    path = os.path.expanduser(source)  # noqa: PTH111 - Path's raises for an unknown user.
-    if _LIKE_AN_ADDRESS.fullmatch(path) and not os.path.exists(path):  # noqa: PTH110 - Path's can raise.
-        raise InputError(
-            f"{show(_without_password(path))} is neither a snapshot file nor a server's URL, "
-            "which begins with http:// or https://"
-        )
-    return Snapshot.from_file(Path(path))
-
-
-def _without_password(url: str) -> str:
-    return re.sub(r"//.*@", "//", url)
-
-
-def _download(url: str, timeout_s: float) -> Snapshot:
-    import httpx  # Slow to import, and of no use to an engine that reads a file.
-
-    server = _without_password(url)
-    if not isinstance(timeout_s, int | float) or not 0 < timeout_s <= _MAX_TIMEOUT_S:
-        raise InputError(f"timeout_s must be above 0 and at most {_MAX_TIMEOUT_S} seconds, got {show(timeout_s)}")
-    try:
-        base = httpx.URL(url)
-        address = base.copy_with(path=f"{base.path.rstrip('/')}/v1/snapshot")
-        is_valid = address.raw_host.decode().encode("idna") and (address.port is None or 0 < address.port < 2**16)
-    except (httpx.InvalidURL, UnicodeError):
-        is_valid = False
-    if not is_valid:
-        raise InputError(f"bad server URL {show(server)}. Write it as http://HOST:PORT, as in http://127.0.0.1:8470")
-    # A proxy named by the environment cannot reach this machine's loopback.
-    trust_env = address.scheme == "https" or not _LOOPBACK.fullmatch(address.host)
-    deadline, body = time.monotonic() + timeout_s, bytearray()
-    try:
-        with httpx.stream("GET", address, timeout=timeout_s, trust_env=trust_env) as response:
-            if response.status_code != 200:
-                raise InputError(f"it answered with status {response.status_code}")
-            for chunk in response.iter_bytes():
-                body += chunk
-                if len(body) > MAX_BYTES:
-                    break
-                if time.monotonic() > deadline:
-                    raise InputError(f"its answer took over {timeout_s} s")
-        return Snapshot.from_json(bytes(body), "its answer")
-    # The last four also come of the environment's proxy and certificate settings.
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError, ImportError) as error:
-        raise ServerError(f"no snapshot from {server}: {error}") from None
+def fetch(location: str | os.PathLike[str], timeout_s: float) -> Snapshot:
+    """The live snapshot, with no cache and no falling back."""
+    source = Source(location, timeout_s, Settings.from_environment())
+    return fetched[0] if source.server and (fetched := source.server.live()) else source.local()
