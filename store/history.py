@@ -65,11 +65,12 @@ def previous(history: Sequence[Entry]) -> Entry | None:
 
 
 def find(history: Sequence[Entry], prefix: str) -> Entry:
-    """The entry with this digest: the nearest behind the live one, else the latest."""
+    """The entry with this digest: the nearest behind the live one, else the latest that published it."""
     start = prefix.strip().lower()
     if not _PREFIX.fullmatch(start):
         raise InputError(f"{show(prefix)} is not a digest. Give its first 4 or more hex digits; {_SEE_LIST}")
-    matches = [entry for entry in (*lineage(history), *reversed(history)) if entry.digest.startswith(start)]
+    others = sorted(history, key=lambda entry: (entry.kind == "rollback", -entry.id))
+    matches = [entry for entry in (*lineage(history), *others) if entry.digest.startswith(start)]
     if not matches:
         raise InputError(f"no snapshot's digest starts with {show(prefix)}. {_SEE_LIST}")
     if len(digests := sorted({entry.digest[:16] for entry in matches})) > 1:
@@ -134,6 +135,8 @@ def rollback(connection: sa.Connection, prefix: str | None, name: str) -> tuple[
         raise InputError(f"{name} has lost snapshot {wanted.digest[:12]}. Give another's digest; {_SEE_LIST}")
     _keep(connection, snapshot, name)
     members = _members(connection, wanted)
+    digests = [entry.digest for entry in history]
+    goes_back = wanted in lineage(history) or digests.index(wanted.digest) < digests.index(live.digest)
     _enter(
         connection,
         digest=wanted.digest,
@@ -142,7 +145,7 @@ def rollback(connection: sa.Connection, prefix: str | None, name: str) -> tuple[
         members=members,
         withdrawn=standing.withdrawals(connection, _members(connection, live), members),
         # After going back, the next rollback goes further back. After going forward, it undoes that.
-        previous=wanted.previous if wanted in lineage(history) else live.id,
+        previous=wanted.previous if goes_back else live.id,
     )
     return live, entries(connection)[-1]
 

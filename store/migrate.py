@@ -12,8 +12,8 @@ from alembic.config import Config
 _MIGRATING = threading.Lock()
 
 
-def upgrade(connection: sa.Connection, scripts: str) -> None:
+def upgrade(connection: sa.Connection, scripts: str, revision: str = "head") -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", scripts.replace("%", "%%"))
     with _MIGRATING:
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)

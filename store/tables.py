@@ -58,15 +58,17 @@ def _required(kind: Any, *names: str) -> list[Column[Any]]:
     return [Column(name, kind, nullable=False) for name in names]
 
 
+def _sequence() -> Column[int]:
+    """Says which row is the later. Unlike an id, it is the same in every database."""
+    return Column("sequence", BigInteger, nullable=False, index=True)
+
+
 def _link(name: str, table: str) -> Column[int]:
     return Column(name, Integer, ForeignKey(f"{table}.id"), nullable=False, index=True)
 
 
 # `shipped` is the hash of the package's own description at the time, so that an upgrade can take over from it.
-# Here and in `promotions`, `sequence` says which row is the later. Unlike an id, it is the same in every database.
-ops = _portable(
-    "ops", *_required(Text, "name", "shipped"), *_required(JSON, "description"), *_required(BigInteger, "sequence")
-)
+ops = _portable("ops", *_required(Text, "name", "shipped"), *_required(JSON, "description"), _sequence())
 
 campaigns = _portable(
     "campaigns",
@@ -106,7 +108,7 @@ promotions = _portable(
     _link("campaign_id", "campaigns"),
     _link("subject_id", "subjects"),
     *_required(JSON, "winners", "barred", "results"),
-    *_required(BigInteger, "sequence"),
+    _sequence(),
 )
 
 snapshots = _table("snapshots", *_required(Text, "digest", "document"), UniqueConstraint("digest", name="uq_snapshots"))

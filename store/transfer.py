@@ -139,4 +139,5 @@ def _conflicts(
         if ours.uid not in carried and (ours.winners, ours.barred) != (theirs["winners"], theirs["barred"]):
             subject = bundle.subjects[place]
             later = "imported" if (theirs["sequence"], theirs["uid"]) > (ours.sequence, ours.uid) else "database's"
-            yield f"{subject['op']} {spell(subject['family'])} on {subject['target']}: the {later} one is later, and stands"
+            name = f"{subject['op']} {spell(subject['family'])} on {subject['target']}"
+            yield f"{name}: the {later} one is later, and stands"

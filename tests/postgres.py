@@ -1,11 +1,6 @@
-"""A throw-away PostgreSQL cluster on loopback. Import the fixtures that a test file uses:
+"""A throw-away PostgreSQL cluster on loopback. A test file imports the fixtures that it uses.
 
-from tests.postgres import postgres  # noqa: F401
-
-def test_an_outage(postgres):
-    Store(postgres.url)
-    postgres.stop()
-    postgres.start()
+`postgres` is an empty database with `url`, `stop()` and `start()`. `any_db` runs a test on both kinds of database.
 """
 
 import atexit

@@ -33,6 +33,7 @@ def upgrade() -> None:
             last = max(at, last + 1)  # The order was the ids', whatever the clock did.
             changes.append({"row": id_, "sequence": last})
         _update(name, changes, sequence=sa.BigInteger)
+        op.create_index(f"ix_{name}_sequence", name, ["sequence"])
     op.add_column("publications", sa.Column("kind", sa.Text, nullable=False, server_default="publish"))
     op.add_column("publications", sa.Column("previous", sa.Integer))
     for name in ("members", "withdrawn"):
