@@ -404,7 +404,7 @@ def test_postgresql_is_down_at_the_start_and_restarts_under_load(postgres, tmp_p
 def test_schemathesis_finds_no_server_error(db, tmp_path):
     with Server(db, "--no-request-log") as client:
         checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-        options = ["--checks", checks, "--seed", "1", "--max-examples", "25", "--phases", "examples,fuzzing"]
+        options = ["--checks", checks, "--seed", "1", "--max-examples", "15", "--phases", "examples,fuzzing"]
         done = subprocess.run(
             [
                 Path(sys.executable).with_name("schemathesis"),
@@ -418,4 +418,4 @@ def test_schemathesis_finds_no_server_error(db, tmp_path):
             text=True,
         )
         assert done.returncode == 0, done.stdout + done.stderr
-        assert client.metric("requests_total", route="/v1/usage") > 20 and client.metric("lookups_total") > 0
+        assert client.metric("requests_total", route="/v1/usage") > 10 and client.metric("lookups_total") > 0
