@@ -133,6 +133,7 @@ def test_a_killed_node_is_not_blamed_and_its_family_moves_on(cluster, tmp_path, 
     psutil = pytest.importorskip("psutil")  # Ray brings its own.
     head, other = cluster
     workloads = [{**MANY, "shape": {"hidden": hidden}} for hidden in (64, 128)]
+    workloads.append({**MANY, "variants": ["broken"], "space": {"how": ["aborts"]}, "weight": 0.001})
     with driver(cluster, tmp_path, db, PLANTED, "cpu", workloads=workloads) as process:
         wait_for(lambda: len(set(other.log.read_text().splitlines())) >= 8 or process.poll() is not None)
         assert process.poll() is None, process.stderr.read()
@@ -144,12 +145,12 @@ def test_a_killed_node_is_not_blamed_and_its_family_moves_on(cluster, tmp_path, 
         os.killpg(other.pid, signal.SIGKILL)
         printed, said = process.communicate(timeout=120)
     assert process.returncode == 0, said
-    assert said.startswith("going on without node 127.0.0.1") and len(said.splitlines()) == 1
-    assert [(f["trials"], f["failures"], f["sizes"][0]["outcome"]) for f in json.loads(printed)["families"]] == [
-        (31, {}, "promoted")
-    ] * 2
-    counts = Counter(trial.candidate for trial in stored_trials(db, "planted") if trial.stage != "final")
-    assert (len(counts), set(counts.values())) == (31, {2})
+    assert "going on without node 127.0.0.1" in said and "Traceback" not in said, said
+    *honest, broken = json.loads(printed)["families"]
+    assert [(f["trials"], f["failures"], f["sizes"][0]["outcome"]) for f in honest] == [(31, {}, "promoted")] * 2
+    assert "SIGABRT" in broken["failures"]["crash"]["example"]  # On a node that lives, a crash is the candidate's.
+    trials = [t for t in stored_trials(db, "planted") if t.stage != "final" and t.candidate.variant == "many"]
+    assert list(Counter(trial.candidate for trial in trials).values()) == [2] * 30
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} <= {"127.0.0.1", "::1"}
     children = {line.split()[0] for one in cluster for line in one.log.read_text().splitlines()}
     wait_for(lambda: not any(map(is_running, children)))

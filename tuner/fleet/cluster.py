@@ -69,14 +69,15 @@ def cluster_workers(
     losses: list[str] = []
 
     def start(seat: Seat) -> Worker | None:
+        placement = NodeAffinitySchedulingStrategy(seat.node, soft=False)
         actor = actor_class.options(
             num_cpus=0,
             num_gpus=int(seat.use_gpu),
             # Room for each build and a measurement, as many again that are being cancelled, and the cancelling.
             max_concurrency=2 * seat.cores + 4,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node, soft=False),
+            scheduling_strategy=placement,
         ).remote()
-        remote = Remote(actor)
+        remote = Remote(actor, placement)
         stack.callback(remote.close)
         try:
             remote.await_placement(PLACE_TIMEOUT_S, halted.is_set)

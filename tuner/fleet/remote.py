@@ -14,7 +14,7 @@ from kernelpick.tuner.machine import Machine
 from kernelpick.tuner.process import Cancelled, ChildLost, OutOfTime, WorkerLost
 
 _POLL_S = 0.1
-# A node that goes down may lose a child before the actor. So a death counts only if the actor outlives it.
+# A node that goes down may lose a child first. So a death counts only if the node outlives it by this long.
 _OUTLIVE_S = 1.0
 
 
@@ -24,9 +24,9 @@ class Remote:
     machine: Machine
     restart_s: float
 
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, placement: Any) -> None:
         self.users: set[object] = set()
-        self._actor = actor
+        self._actor, self._placement = actor, placement
         self._jobs = itertools.count()
         self._renew = False
 
@@ -65,12 +65,20 @@ class Remote:
         except OutOfTime:
             self._actor.cancel.remote(job)
             raise
-        if isinstance(result, ChildLost):
-            time.sleep(_OUTLIVE_S if result.status == "crash" else 0)
-            _await(self._actor.ping.remote(), deadline + _OUTLIVE_S, cancelled)
+        if isinstance(result, ChildLost) and result.status == "crash":
+            time.sleep(_OUTLIVE_S)
+            # An actor answers for a while after its node has died, but no new task starts there.
+            task = _nothing.options(scheduling_strategy=self._placement).remote()
+            for answer in (task, self._actor.ping.remote()):
+                _await(answer, deadline + _OUTLIVE_S, cancelled)
         if isinstance(result, Exception):
             raise result
         return result
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _nothing() -> None:
+    pass
 
 
 def _await(answer: Any, deadline: float, cancelled: Cancelled) -> Any:
