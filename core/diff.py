@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kernelpick.core.errors import InputError
@@ -145,6 +145,7 @@ class _View:
     snapshot: Snapshot
     spec: OpSpec | None
     promotion: Promotion
+    _sides: dict[int, Side | None] = field(default_factory=dict)
 
     def winner(self, tokens: int) -> Winner | None:
         return next((w for w in self.promotion.winners if w.low <= tokens <= w.high), None)
@@ -154,6 +155,11 @@ class _View:
         return winner.latency_us.get(tokens) if winner else None
 
     def side(self, tokens: int) -> Side | None:
+        if tokens not in self._sides:
+            self._sides[tokens] = self._side(tokens)
+        return self._sides[tokens]
+
+    def _side(self, tokens: int) -> Side | None:
         if winner := self.winner(tokens):
             return Side(winner.candidate, winner.source, "winner")
         if self.spec is None:
@@ -244,7 +250,7 @@ class _Timings:
 
     def _baseline_us(self, view: _View, side: Side, rival: _View, tokens: int) -> float | None:
         """If the side is PyTorch, its time in the run that promoted the rival."""
-        if side.candidate == view.baseline(tokens) and (rival_us := rival.winner_us(tokens)):
+        if self._sizes and side.candidate == view.baseline(tokens) and (rival_us := rival.winner_us(tokens)):
             for size in reversed(self._sizes):
                 if (size.get("tokens"), size.get("latency_us")) == (tokens, rival_us):
                     return float(size["torch_us"])
