@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli import doctor, lookups, screen, serve, snapshots, transfer, tune
+from kernelpick.cli import doctor, lookups, report, screen, serve, snapshots, transfer, tune
 from kernelpick.cli.common import note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
@@ -18,10 +18,12 @@ for command in (
     doctor.doctor,
     lookups.ops,
     tune.tune,
+    tune.revalidate,
     screen.screen,
     doctor.selftest,
     lookups.resolve,
     serve.serve,
+    report.report,
     transfer.export,
 ):
     app.command()(command)

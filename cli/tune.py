@@ -1,82 +1,198 @@
-"""`kernelpick tune`."""
+"""`kernelpick tune` and `kernelpick revalidate`."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import json
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kernelpick.cli.common import Db, Devices, Json, Modules, console, database, note, print_json, require, table
 from kernelpick.cli.progress import progress_bar
+from kernelpick.cli.tune_report import exit_on_problems, print_report
 from kernelpick.core.errors import InputError
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
     from kernelpick.tuner.campaign import Campaign
-    from kernelpick.tuner.report import FamilyResult, TuneReport
+    from kernelpick.tuner.traffic import Round
 
-CampaignFile = Annotated[
-    str, typer.Argument(metavar="CAMPAIGN", help="A YAML file, or the name of a shipped campaign such as quickstart.")
-]
+_CAMPAIGN_HELP = "A YAML file, or the name of a shipped campaign such as quickstart."
+CampaignFile = Annotated[str, typer.Argument(metavar="CAMPAIGN", help=_CAMPAIGN_HELP)]
 Budget = Annotated[str | None, typer.Option(help="As in 90s or 5m, in place of the campaign's.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the work ahead, and do none of it.")]
+Publish = Annotated[bool, typer.Option(help="Make the winners live.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the GPUs of this Ray cluster.")]
+_MAX_LISTED = 20
 
 
-def read_campaign(file: str, budget: str | None) -> Campaign:
-    from kernelpick.tuner.campaign import Campaign, parse_duration
+def _seconds(budget: str) -> float:
+    from kernelpick.tuner.campaign import parse_duration
 
-    campaign = Campaign.from_file(file)
     try:
-        return campaign if budget is None else campaign.model_copy(update={"budget": parse_duration(budget)})
+        return parse_duration(budget)
     except InputError as error:
         raise InputError(f"--budget: {error}") from None
 
 
+def read_campaign(file: str, budget: str | None) -> Campaign:
+    from kernelpick.tuner.campaign import Campaign
+
+    campaign = Campaign.from_file(file)
+    return campaign if budget is None else campaign.model_copy(update={"budget": _seconds(budget)})
+
+
+@contextlib.contextmanager
+def _tuning(ray: str | None, until_stopped: bool = False) -> Iterator[Any]:
+    """Gives the function that shows progress. SIGTERM ends the work as Ctrl-C does."""
+    from kernelpick.tuner.process import warm_up
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if ray is None:
+            warm_up()
+        # These load while the workers' server imports torch.
+        from kernelpick.store import migrate  # noqa: F401
+        from kernelpick.tuner import tuning  # noqa: F401
+
+        gc.freeze()  # Or each full collection, and the exit, would walk all that was imported.
+        with progress_bar() as show:
+            yield lambda now: show(now.fraction, f"{now.family}: {now.trials} trials")
+    except KeyboardInterrupt:
+        note("interrupted. What was measured is saved; the same command resumes")
+        raise typer.Exit(0 if until_stopped else 1) from None
+
+
 def tune(
-    campaign_file: CampaignFile,
+    campaign_file: Annotated[str | None, typer.Argument(metavar="[CAMPAIGN]", help=_CAMPAIGN_HELP)] = None,
     budget: Budget = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the work ahead, and do none of it.")] = False,
-    publish: Annotated[bool, typer.Option(help="Make the winners live.")] = True,
+    dry_run: DryRun = False,
+    publish: Publish = True,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try again what failed before, other than by a wrong result.")
     ] = False,
+    from_traffic: Annotated[
+        bool, typer.Option("--from-traffic", help="Tune what engines reported that they miss, in place of a campaign.")
+    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="With --from-traffic: go on until stopped.")] = False,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="With --from-traffic: skip larger sizes. By default 65536.")
+    ] = None,
+    max_gib: Annotated[
+        float | None,
+        typer.Option(
+            min=0.001, max=1e6, help="With --from-traffic: skip calls with more tensors. By default 1/32 of the memory."
+        ),
+    ] = None,
     devices: Devices = None,
+    ray: Ray = None,
     modules: Modules = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Search, check and time a campaign's candidates, and publish the winners. Run it again to resume."""
+    if (campaign_file is not None) == from_traffic:
+        raise InputError("name a campaign, as in `kernelpick tune quickstart`, or give --from-traffic, but not both")
+    if not from_traffic and (watch or max_tokens or max_gib):
+        raise InputError("--watch, --max-tokens and --max-gib go with --from-traffic")
+    if from_traffic and (retry_failed or (watch and dry_run) or max_gib != max_gib):
+        raise InputError("--from-traffic takes no --retry-failed, --watch no --dry-run, and --max-gib a number")
     require("tuner")
-    from kernelpick.tuner.process import warm_up
+    where: dict[str, Any] = {"modules": modules or (), "devices": devices, "ray": ray, "publish": publish}
+    if campaign_file is None:
+        limits: dict[str, Any] = {"budget_s": _seconds(budget or "5m"), "max_bytes": max_gib and int(max_gib * 2**30)}
+        with _tuning(ray, until_stopped=watch) as progress:
+            from kernelpick.tuner import traffic
+
+            rounds = traffic.tune_from_traffic(
+                database(db), watch=watch, dry_run=dry_run, max_tokens=max_tokens or traffic.MAX_TOKENS,
+                progress=None if watch else progress, **limits, **where,
+            )  # fmt: skip
+            for result in rounds:
+                if watch:
+                    _print_round(result, as_json, one_line=True)
+        _print_round(result, as_json, one_line=False)
+        exit_on_problems(result.report)
+        return
 
     campaign = read_campaign(campaign_file, budget)
-    try:
-        warm_up()
-        # These load while the workers' server imports torch.
-        from kernelpick.store import migrate  # noqa: F401
+    with _tuning(ray) as progress:
         from kernelpick.tuner import preview, tuning
 
-        gc.freeze()  # Or each full collection, and the exit, would walk all that was imported.
         if dry_run:
-            work = preview.preview(campaign, database(db), modules or (), devices, retry_failed)
-            (print_json if as_json else _print_preview)(work)
-            return
-        with progress_bar() as show:
-            report = tuning.tune(
-                campaign, database(db), modules=modules or (), devices=devices,
-                publish=publish, retry_failed=retry_failed,
-                progress=lambda now: show(now.fraction, f"{now.family}: {now.trials} trials"),
-            )  # fmt: skip
-    except KeyboardInterrupt:
-        note("interrupted. What was measured is saved; the same command resumes")
-        raise typer.Exit(1) from None
+            work = preview.preview(campaign, database(db), modules or (), devices, retry_failed, ray)
+        else:
+            report = tuning.tune(campaign, database(db), retry_failed=retry_failed, progress=progress, **where)
+    if dry_run:
+        (print_json if as_json else _print_preview)(work)
+        return
     if as_json:
         print_json(report.to_dict())
     else:
-        _print_report(report)
-    if report.problems:
-        note("error: no winner for " + "; ".join(report.problems[:5]) + ("; ..." if len(report.problems) > 5 else ""))
-        raise typer.Exit(1)
+        print_report(report)
+    exit_on_problems(report)
+
+
+def revalidate(
+    ops: Annotated[list[str] | None, typer.Option("--op", help="Only this op. May be repeated.")] = None,
+    budget: Annotated[str, typer.Option(help="As in 90s or 5m.")] = "10m",
+    dry_run: DryRun = False,
+    publish: Publish = True,
+    devices: Devices = None,
+    ray: Ray = None,
+    modules: Modules = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """After an upgrade, check and time the stale winners' finalists again. Search only where they regressed."""
+    require("tuner")
+    budget_s = _seconds(budget)
+    with _tuning(ray) as progress:
+        from kernelpick.tuner import revalidation
+
+        result = revalidation.revalidate(
+            database(db), ops=ops or (), budget_s=budget_s, dry_run=dry_run, modules=modules or (), devices=devices,
+            ray=ray, publish=publish, progress=progress,
+        )  # fmt: skip
+    if as_json:
+        print_json(asdict(result))
+    else:
+        for stale in result.stale:
+            print(f"{stale.op} {spell(stale.family)} on {stale.target}: {'; '.join((*stale.causes, *stale.gone))}")
+            if stale.searched:
+                print(f"  regressed, and was searched again, at tokens {', '.join(map(str, stale.searched))}")
+        _print_skipped(result.skipped)
+        if result.report:
+            print_report(result.report)
+        elif not result.stale:
+            print("No winner for this target is stale.")
+    exit_on_problems(result.report)
+
+
+def _print_skipped(skipped: Sequence[str]) -> None:
+    for line in skipped[:_MAX_LISTED]:
+        print(f"skipped {line}")
+    if len(skipped) > _MAX_LISTED:
+        print(f"skipped {len(skipped) - _MAX_LISTED} more; --json lists them")
+
+
+def _print_round(result: Round, as_json: bool, one_line: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(result), indent=None if one_line else 2), flush=True)
+        return
+    _print_skipped(result.skipped)
+    if result.report:
+        print_report(result.report)
+    else:
+        for work in result.work:
+            calls = ", ".join(f"{tokens} ({count:,.0f} calls)" for tokens, count in work["calls"].items())
+            print(f"would tune {work['op']} {spell(work['family'])} on {work['target']} at tokens {calls}")
+    print("" if result.work else "No reported miss is left to tune for this target.", flush=True)
 
 
 def _print_preview(work: dict[str, Any]) -> None:
@@ -90,36 +206,3 @@ def _print_preview(work: dict[str, Any]) -> None:
             grid.add_row(*(str(size[column]) for column in columns))
         console().print(grid)
     print("\nThe search measures only the promising part of what is new.")
-
-
-def _print_report(report: TuneReport) -> None:
-    print(
-        f"{report.campaign} on {report.target} ({spell(report.toolchain)}), "
-        f"{report.timing} timing, {report.elapsed_s:.1f} s"
-    )
-    for family in report.families:
-        _print_family(family)
-    print(
-        f"\nsnapshot {report.snapshot[:12]} is live"
-        if report.snapshot
-        else "\nnot published: run `kernelpick snapshot publish`"
-    )
-
-
-def _print_family(family: FamilyResult) -> None:
-    print(f"\n{family.label}: {family.compiled} compiled, {family.trials} new trials")
-    grid = table("tokens>", "winner", "time us>", "vs PyTorch>", "of floor>", "")
-    for size in family.sizes:
-        grid.add_row(
-            str(size.tokens),
-            f"{size.variant} {spell(size.config or {})}" if size.variant else "-",
-            "" if size.latency_us is None else f"{size.latency_us:.2f}",
-            "" if size.speedup is None else f"{size.speedup:.2f}x",
-            "" if size.floor_share is None else f"{size.floor_share:.0%}",
-            size.outcome + (", spills registers" if size.spills else ""),
-        )
-    console().print(grid)
-    if len(family.ranges) > 1:
-        print("ranges:", ", ".join(f"{r['low']}-{r['high']} {r['variant']}" for r in family.ranges))
-    for cause, failure in family.failures.items():
-        print(f"failed, {cause}: {failure['count']}, as in {failure['example']}")

@@ -62,6 +62,10 @@ class Field:
 TOKENS = Field("tokens", minimum=0)
 
 
+def family_of(shape: Mapping[str, Any]) -> Values:
+    return Values({name: value for name, value in shape.items() if name != "tokens"})
+
+
 def check_fields(op: str, fields: Sequence[Field], given: Mapping[str, Any], partial: bool = False) -> Values:
     """`given` with every value checked, and unless it is `partial` with the defaults filled in."""
     names = [field.name for field in fields]

@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelpick.core.choice import Choice, Match
 from kernelpick.core.errors import InputError
+from kernelpick.core.fields import family_of
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import PRODUCTS, Target
@@ -50,7 +51,7 @@ def lookup(
         raise InputError(f"this snapshot was fetched for another target and has no {target.arch} part. Fetch it whole")
     shape = spec.shape(given)
     tokens = shape["tokens"]
-    family = Values({name: value for name, value in shape.items() if name != "tokens"})
+    family = family_of(shape)
     barred = _barred(snapshot, spec, target, family, toolchain)
     choice, refused = None, ""
     for offer in _offers(snapshot, spec, target, family, tokens, toolchain):

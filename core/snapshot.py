@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from kernelpick.core.winners import CompiledDefault, Promotion, Subject, Winner
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
+_OPENING = '{"architectures":{'
 
 
 class Snapshot:
@@ -103,7 +105,7 @@ class Snapshot:
             raise InputError(f"{origin} is over the {MAX_BYTES >> 20} MiB limit for a snapshot")
         try:
             with _collector_paused():
-                return cls._from_document(json.loads(text))
+                return cls._from_document(*_parsed(text))
         except InputError as error:
             raise InputError(f"{origin} is not a usable snapshot: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
@@ -121,12 +123,12 @@ class Snapshot:
             raise InputError(f"cannot read the snapshot {path}: {error.strerror}") from None
 
     @classmethod
-    def _from_document(cls, document: dict[str, Any]) -> Snapshot:
+    def _from_document(cls, document: dict[str, Any], hashes: dict[str, str]) -> Snapshot:
         if document["format"] != FORMAT:
             raise InputError(
                 f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade kernelpick"
             )
-        if document["digest"] != _digest(document):
+        if document["digest"] not in map(_digest, ({**document, "architectures": hashes}, document)):
             raise InputError("its content does not match its digest, so it was edited or damaged. Export it again")
         promotions: list[Promotion] = []
         compiled: list[CompiledDefault] = []
@@ -156,6 +158,23 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _parsed(text: str | bytes) -> tuple[dict[str, Any], dict[str, str]]:
+    """The document, and where it is spelt as we write it, its parts' hashes. That saves spelling them out again."""
+    text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+    parts, hashes, place = {}, {}, len(_OPENING) - 1
+    decode = json.JSONDecoder().raw_decode
+    with contextlib.suppress(ValueError):
+        while text.startswith(_OPENING) and text[place : place + 2] in ('{"', ',"'):
+            arch, colon = decode(text, place + 1)
+            parts[arch], place = decode(text, colon + 1)
+            spelt = text[colon + 1 : place]
+            hashes[arch] = parts[arch] if isinstance(parts[arch], str) else hashlib.sha256(spelt.encode()).hexdigest()
+        if parts and text.startswith("},", place):
+            return json.loads("{" + text[place + 2 :]) | {"architectures": parts}, hashes
+    document = json.loads(text)
+    return document, document.get("architectures", {})
 
 
 def _hash(part: str | dict[str, Any]) -> str:

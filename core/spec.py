@@ -17,6 +17,7 @@ from kernelpick.core.values import Candidate, Value, Values, spell
 
 _NAME = re.compile(r"[A-Za-z_][\w.]{0,99}", re.ASCII)
 _RESERVED = FACT_NAMES | {"op", "target", "toolchain", "variant"}
+_MAX_TARGETS = 64
 _GONE = "names a variant that has gone"
 
 
@@ -53,7 +54,15 @@ class VariantSpec:
 
     def space(self, target: Target) -> dict[str, Sequence[Value]]:
         """The parameters that exist on `target`, with their values."""
-        return {name: p.values for name, p in self.params.items() if parse_rule(p.when).holds(target.facts)}
+        if (space := self._spaces.get(target)) is None:
+            space = {name: p.values for name, p in self.params.items() if parse_rule(p.when).holds(target.facts)}
+            if len(self._spaces) < _MAX_TARGETS:
+                self._spaces[target] = space
+        return dict(space)
+
+    @functools.cached_property
+    def _spaces(self) -> dict[Target, dict[str, Sequence[Value]]]:
+        return {}
 
     def complete(self, config: Mapping[str, Value], target: Target) -> Candidate:
         """`config` carried over to `target`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kernelpick.core.fields import family_of
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.values import Values
 from kernelpick.kernels import dispatch
@@ -63,7 +64,7 @@ def _calls(dispatcher: dispatch.Dispatcher, snapshot: Snapshot) -> Iterator[Call
     calls = [decision.call for decision in list(dispatcher.decisions.values())]
     yield from calls
     for call in {(call.op, call.device, Values(call.shape, tokens=0)): call for call in calls}.values():
-        family = call.op.spec.family({name: value for name, value in call.shape.items() if name != "tokens"})
+        family = call.op.spec.family(family_of(call.shape))
         for tokens in {w.low for promotion in snapshot.promotions_of(call.op.name, family) for w in promotion.winners}:
             shape = Values(family, tokens=tokens)
             if call.device >= 0 and call.op.replayable:

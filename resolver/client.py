@@ -86,7 +86,7 @@ class Resolver:
     @property
     def digest(self) -> str:
         """The name of the snapshot that answers."""
-        return self._snapshot.digest
+        return self._answering.digest
 
     def resolve(
         self, op: str, *, target: str, tokens: Any = None, toolchain: str | None = None, **family: Any
@@ -228,6 +228,7 @@ class Resolver:
     def _use(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._start_afresh()
+        self._answering = snapshot  # Last, so that whoever sees the new digest gets no old answer.
         for spec in {**snapshot.ops, **self._own_ops}.values():
             self._report_orphans(spec)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from kernelpick.core.snapshot import Snapshot
@@ -25,9 +25,15 @@ PROBE_UNTIL = 0.92
 
 
 def tune_family(
-    bench: Bench, campaign: Campaign, store: Store, served: Snapshot, slot_s: float, hard_stop: float
+    bench: Bench,
+    campaign: Campaign,
+    store: Store,
+    served: Snapshot,
+    slot_s: float,
+    hard_stop: float,
+    sizes_to_search: Callable[[Bench], Sequence[int]] = lambda bench: bench.sizes,
 ) -> FamilyResult:
-    """Aims to take at most `slot_s`, and starts nothing after `hard_stop`."""
+    """Aims to take at most `slot_s`, and starts nothing after `hard_stop`. `sizes_to_search` may measure to decide."""
     start = time.monotonic()
     space = FamilySpace(bench.plan, bench.target, campaign.seed)
     warn_if_empty(bench.plan, space, bench.target)
@@ -35,7 +41,8 @@ def tune_family(
     # A trial that is under way when the search ends may finish, but must leave time for the finals.
     bench.deadline = min(start + 0.85 * slot_s, hard_stop)
     with contextlib.suppress(OutOfTime):
-        Search(bench, campaign, hints, space).run(until=start + SEARCH_UNTIL * slot_s)
+        if sizes := sizes_to_search(bench):
+            Search(bench, campaign, hints, space, sizes).run(until=start + SEARCH_UNTIL * slot_s)
     bench.builder.cancel()
     bench.deadline = hard_stop
     ranges = Ranges(bench)

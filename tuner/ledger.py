@@ -46,7 +46,11 @@ class Ledger:
 
     def _is_current(self, result: Build | Trial) -> bool:
         variant = self.spec.variants.get(result.candidate.variant)
-        return variant is not None and variant.source == result.source
+        return (
+            variant is not None
+            and variant.source == result.source
+            and variant.misfit(result.candidate.config, self.subject.target) is None
+        )
 
     def _note(self, trial: Trial) -> None:
         if trial.status != "ok":

@@ -10,7 +10,7 @@ from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.spec import OpSpec, find_op
 from kernelpick.core.target import Target
 from kernelpick.core.values import Value, Values, spell
-from kernelpick.tuner.campaign import Campaign, Workload
+from kernelpick.tuner.campaign import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload
 
 
 @dataclass(frozen=True)
@@ -78,3 +78,12 @@ def _plans(workload: Workload, spec: OpSpec, target: Target) -> list[FamilyPlan]
                 )
     names = [variant.name for variant in variants]
     return [FamilyPlan(spec, family, names, workload.space) for family in _families(spec, workload.shape, target)]
+
+
+def campaign_of(name: str, plans: Sequence[FamilyPlan], budget_s: float) -> Campaign:
+    """The settings and the record of a run whose plans came from the database, and not from a file."""
+    workloads = [
+        Workload(op=plan.spec.name, shape=dict(plan.family), tokens=plan.sizes[:MAX_SIZES])
+        for plan in plans[:MAX_WORKLOADS]
+    ]
+    return Campaign(name=name, budget=budget_s, workloads=workloads)

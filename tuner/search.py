@@ -56,13 +56,18 @@ class Search:
     """Each size has its own Optuna study, and all of them hear of every candidate."""
 
     def __init__(
-        self, bench: Bench, campaign: Campaign, hints: Mapping[int, Sequence[Hint]], space: FamilySpace
+        self,
+        bench: Bench,
+        campaign: Campaign,
+        hints: Mapping[int, Sequence[Hint]],
+        space: FamilySpace,
+        sizes: Sequence[int],
     ) -> None:
         self._bench, self._ledger, self._space = bench, bench.ledger, space
         self._patience = campaign.patience
         self._sizes = [
             _Size(tokens, Proposer(space.at(tokens), campaign.sampler, campaign.seed + i, hints.get(tokens, ())))
-            for i, tokens in enumerate(bench.sizes)
+            for i, tokens in enumerate(sizes)
         ]
         self._in_flight: dict[Candidate, tuple[Future[Build], int | None]] = {}
         self._binaries: dict[str, Candidate] = {}

@@ -15,8 +15,9 @@ from kernelpick.core.errors import InputError
 from kernelpick.tuner.worker.compiler import Compiler
 from kernelpick.tuner.worker.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.worker.measurer import Measurer
+from kernelpick.tuner.worker.sizer import Sizer
 
-_ROLES = {"compiler": Compiler, "measurer": Measurer}
+_ROLES = {"compiler": Compiler, "measurer": Measurer, "sizer": Sizer}
 _ALARM_GRACE_S = 30
 
 

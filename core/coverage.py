@@ -1,0 +1,117 @@
+"""How well a snapshot answers the traffic that was reported."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpick.core.choice import Choice
+from kernelpick.core.errors import InputError
+from kernelpick.core.fields import family_of
+from kernelpick.core.lookup import is_own, lookup
+from kernelpick.core.snapshot import Snapshot
+from kernelpick.core.spec import find_op
+from kernelpick.core.target import parse_target
+from kernelpick.core.toolchain import differences
+from kernelpick.core.usage import Usage, is_hit
+from kernelpick.core.values import spell
+from kernelpick.core.winners import Winner
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A shape that has no current winner of its target's own. `calls` counts all its lookups."""
+
+    op: str
+    shape: Mapping[str, Any]
+    toolchain: Mapping[str, str]
+    calls: int
+    match: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unused:
+    op: str
+    family: Mapping[str, Any]
+    target: str
+    low: int
+    high: int
+    variant: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """One asking target's traffic.
+
+    Attributes:
+        hits: The lookups that were hits when they were made.
+        covered: Those that would be hits now.
+        misses: The rest, most called first.
+        unused: The target's own winners that answer none of it.
+    """
+
+    target: str
+    lookups: int
+    hits: int
+    covered: int
+    misses: Sequence[Miss]
+    unused: Sequence[Unused]
+
+
+def coverage(snapshot: Snapshot, usages: Iterable[Usage]) -> list[Coverage]:
+    """For each target that asked, the busiest first."""
+    by_target: dict[str, list[Usage]] = defaultdict(list)
+    for usage in usages:
+        by_target[usage.target].append(usage)
+    misses: dict[str, list[Miss]] = defaultdict(list)
+    # Two names can stand for one device, so a winner is used if either's traffic reaches it.
+    used: set[int] = set()
+    for name, own in by_target.items():
+        for usage in own:
+            try:
+                choice = lookup(
+                    snapshot, find_op(snapshot.ops, usage.op), parse_target(name), usage.shape, usage.toolchain
+                )
+            except InputError as error:  # The op has gone or changed since.
+                match, reason = "none", str(error)
+            else:
+                used.update(map(id, _answering(snapshot, usage, choice)))
+                if is_hit(choice):
+                    continue
+                match, reason = choice.match, choice.reason
+            misses[name].append(Miss(usage.op, usage.shape, usage.toolchain, usage.hits + usage.misses, match, reason))
+
+    results = []
+    for name, own in by_target.items():
+        lookups, target = sum(usage.hits + usage.misses for usage in own), parse_target(name)
+        unused = [
+            Unused(p.subject.op, p.subject.family, p.subject.target.name, w.low, w.high, w.candidate.variant)
+            for p in snapshot.promotions
+            if is_own(target, p.subject.target)
+            for w in p.winners
+            if id(w) not in used
+        ]
+        ranked = sorted(misses[name], key=lambda miss: (-miss.calls, miss.op, spell(miss.shape)))
+        covered = lookups - sum(miss.calls for miss in ranked)
+        results.append(Coverage(name, lookups, sum(usage.hits for usage in own), covered, ranked, unused))
+    return sorted(results, key=lambda result: (-result.lookups, result.target))
+
+
+def _answering(snapshot: Snapshot, usage: Usage, choice: Choice) -> list[Winner]:
+    """The winner behind a choice, as a list of one or none."""
+    tokens, family = usage.shape["tokens"], snapshot.ops[usage.op].family(family_of(usage.shape))
+    alike = [
+        (
+            max(winner.low - tokens, tokens - winner.high, 0),
+            bool(differences(usage.toolchain, p.subject.toolchain)),
+            winner,
+        )
+        for p in snapshot.promotions_of(usage.op, family)
+        if choice.match != "default" and p.subject.target.name == choice.target
+        for winner in p.winners
+        if (winner.candidate.variant, winner.candidate.config) == (choice.variant, choice.config)
+    ]
+    return [min(alike, key=lambda entry: entry[:2])[2]] if alike else []
