@@ -7,6 +7,7 @@ import logging
 import operator
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -77,7 +78,7 @@ class Resolver:
         self._staged: Snapshot | None = None
         self._reported: set[str] = set()
         self._swapping, self._reporting = threading.RLock(), threading.Lock()
-        self._on_adopt = lambda: None
+        self._on_adopt: Callable[[], None] = lambda: None
         self._use(self._source.first() if self._pin is None else self._source.named(self._pin))
         self._background = Background(poll_s, self._tick, self._forked, self._last) if self._source.server else None
 

@@ -42,6 +42,6 @@ class DiskCache:
         finally:
             Path(partial).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # Another process may be tidying too.
-            others = [file for file in self.folder.glob("*.json") if file.stem != LIVE]
-            for file in sorted(others, key=lambda file: -file.stat().st_mtime)[_MAX_FILES:]:
-                file.unlink()
+            others = [path for path in self.folder.glob("*.json") if path.stem != LIVE]
+            for path in sorted(others, key=lambda path: -path.stat().st_mtime)[_MAX_FILES:]:
+                path.unlink()

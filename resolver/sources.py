@@ -96,8 +96,8 @@ class Source:
                     f"{self._file or 'the package'} holds snapshot {snapshot.digest[:12]}, not {digest[:12]}"
                 )
             return snapshot
-        for held in (lambda: self._disk.read(digest), lambda: self._disk.read(LIVE), shipped):
-            if (found := held()) and found.digest == digest:
+        for name in (digest, LIVE, None):
+            if (found := self._disk.read(name) if name else shipped()) and found.digest == digest:
                 return found
         try:
             snapshot, document = _within(server, lambda: server.named(digest))

@@ -65,7 +65,7 @@ class Traffic:
             self._settled.clear()
         self._skipped = []
         plans = {machine.kind: self._plans(machine) for machine in fleet.machines}
-        work = [
+        work: list[dict[str, Any]] = [
             {"target": machine.target.name, "op": plan.spec.name, "family": plan.family, "calls": dict(plan.weights)}
             for machine in fleet.machines
             for plan in plans[machine.kind]
