@@ -71,7 +71,9 @@ class Device:
         return [self._timed(candidate, shape, clock) for candidate in candidates]
 
     def _timed(self, candidate, shape, clock):
-        trial = Trial(candidate, self.spec.variants["tiled"].source, shape["tokens"], "ok", timing=self.machine.timing)
+        trial = Trial(
+            candidate, self.spec.variants[candidate.variant].source, shape["tokens"], "ok", timing=self.machine.timing
+        )
         true_us = self.latency_us(candidate.config, shape)
         if true_us is None:
             return replace(trial, status="incorrect", detail="wrong")

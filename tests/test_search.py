@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelpick.core.lookup import lookup
+from kernelpick.core.spec import Default, VariantSpec
 from kernelpick.core.trial import Build
 from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Subject
@@ -77,6 +78,30 @@ def test_a_crossover_off_the_grid_is_found_and_both_ends_are_checked(db, crossov
         checked = {t for entrants, t in device.heats if Candidate("tiled", Values(span["config"])) in entrants}
         assert {span["low"], span["high"]} <= checked
         assert any(t % 2 for t in checked if max(span["low"], 2) <= t <= span["high"])
+
+
+def test_a_librarys_cliff_between_two_probes_goes_to_the_tiled_kernel(db):
+    spec = tiled_op(tile=[64])
+    variants = {**spec.variants, "library": VariantSpec("library", "v1", {})}
+    spec = replace(spec, variants=variants, defaults=[Default("library", {})])
+    device = Device(spec, lambda c, s: 28 if c else 37 if 392 < s["tokens"] <= 408 else 25)
+    device.tune(db, [256, 512])
+    choices = dict(zip(range(256, 513), served(db, device, range(256, 513)), strict=True))
+    assert {choices[tokens].variant for tokens in range(393, 409)} == {"tiled"}
+    assert {choices[tokens].variant for tokens in (256, 384, 416, 470, 512)} == {"library"}
+    again = Device(spec, device.latency_us)
+    again.tune(db, [256, 512])
+    assert (again.trials, again.heats) == ([], [])
+
+
+def test_a_settled_search_has_tried_every_step_from_its_best(db):
+    device = Device(tiled_op(**WIDE), lambda c, s: random.Random(str(c)).uniform(10, 20))
+    device.tune(db, [8])
+    tried = [candidate.config for candidate, _ in device.trials]
+    best = min(tried, key=lambda config: device.latency_us(config, {}))
+    steps = [{**best, name: best[name] + step} for name in WIDE for step in (-1, 1) if best[name] + step in TEN]
+    assert all(step in tried for step in steps)
+    assert len(tried) < 300
 
 
 def test_a_winner_that_is_wrong_only_on_partial_tiles_is_served_nowhere(db):

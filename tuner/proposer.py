@@ -39,6 +39,9 @@ class Proposer:
     def remaining(self) -> int:
         return len(self.space.rows) - len(self._taken)
 
+    def is_free(self, row: Row) -> bool:
+        return row not in self._taken
+
     def ask(self) -> Row | None:
         if not self.remaining:
             return None

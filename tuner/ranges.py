@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ _LEAST_SAMPLE_US = 1000
 PROBE_MARGIN = 0.03
 # A quick timing within this factor of the best may yet win a heat.
 _CLOSE = 1.15
+# A library this much slower between two probes than a tiled kernel at the upper one gets a heat there.
+_CLIFF = 1.08
 # Bisection stops at a gap of this fraction of the size.
 _RESOLUTION = 32
 
@@ -70,6 +73,7 @@ class Ranges:
                 self.finals, self.picks, self._joined = {}, {}, set()
                 self._decide_tuned_sizes()
                 self._probe(probe_until)
+                self._find_cliffs(probe_until)
                 self._join(probe_until)
                 self._check_odd_sizes()
                 # A pick that failed at a later size is out everywhere. The heats are kept, so starting over is cheap.
@@ -157,6 +161,25 @@ class Ranges:
             ):
                 tied = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)
                 self.picks[tokens] = next((candidate for candidate in chosen if candidate in tied), tied[0])
+
+    def _find_cliffs(self, until: float) -> None:
+        """A library picks a kernel for each size, so its time is no staircase: it may jump between two probes."""
+        bench, times = self._bench, self._ledger.latencies_us
+        for low, high in itertools.pairwise(sorted(self.picks) if bench.target.backend != "cpu" else ()):
+            holders = dict.fromkeys(self.picks[end] for end in (low, high))
+            libraries = [c for c in holders if not self._ledger.spec.variants[c.variant].compiles]
+            rivals = [c for c in times(high) if self._ledger.spec.variants[c.variant].compiles][:1]
+            inside = {low + (high - low) * quarter // 4 | 1 for quarter in (1, 2, 3)} - {low, high}
+            for tokens in sorted(inside) if libraries and rivals else ():
+                if time.monotonic() > until and not self._ledger.timed[tokens]:
+                    continue
+                for library in libraries:
+                    bench.measure(library, [tokens])
+                # A tiled kernel takes no longer here than at the upper end.
+                if any(times(tokens).get(c, 0) > _CLIFF * times(high).get(rivals[0], math.inf) for c in libraries):
+                    entrants = [*bench.standing(tokens)[:1], *holders, *rivals]
+                    if heat := bench.heat(tokens, entrants, PROBE_ROUNDS):
+                        self.picks[tokens] = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)[0]
 
     def _join(self, until: float) -> None:
         """Covers the sizes between the decided ones, narrowing in on each step where the winners differ."""

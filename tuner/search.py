@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import Counter, deque
@@ -23,6 +24,7 @@ GAIN = 0.02
 # The default patience is a tenth of a size's candidates, within these. Each size also hears of the others' proposals.
 LEAST_PATIENCE, MOST_PATIENCE = 12, 32
 IN_THE_RUNNING = 2.0
+LEADERS = 2
 
 
 def shares(stakes: Sequence[float]) -> list[float]:
@@ -126,15 +128,26 @@ class Search:
             while len(self._in_flight) < width and self._propose():
                 pass
             if not self._in_flight:
-                if covered:
+                self._seeds = deque(self._around_the_best() if covered else self._owed())
+                if covered and not self._seeds:
                     return
-                covered, self._seeds = True, deque(self._owed())
+                covered = True
                 continue
             if not any(future.done() for future, _ in self._in_flight.values()):
                 self._bench.measure_floors()  # The device would stand idle while the first candidates compile.
             wait([future for future, _ in self._in_flight.values()], max(0, until - time.monotonic()), FIRST_COMPLETED)
             if ready := next((c for c, (future, _) in self._in_flight.items() if future.done()), None):
                 self._measure(ready)
+
+    def _around_the_best(self) -> list[Candidate]:
+        """The untried neighbours of each size's leaders. A smooth model can settle one step short of a narrow peak."""
+        found: list[Candidate] = []
+        for size in self._sizes if self._patience is None else ():
+            space = size.proposer.space
+            rows = (row for c in self._ledger.latencies_us(size.tokens) if (row := self._space.row(c)) in space.index)
+            steps = (step for row in itertools.islice(rows, LEADERS) for step in space.steps_from(row))
+            found += (self._space.candidate(step) for step in steps if size.proposer.is_free(step))
+        return list(dict.fromkeys(found))
 
     def _is_settled(self, size: _Size, under_way: int = 0) -> bool:
         if not size.proposer.remaining or size.tokens in self._bench.skipped:
@@ -149,6 +162,8 @@ class Search:
             if candidate not in self._in_flight and self._sizes_for(candidate):
                 self._launch(candidate, None)
                 return True
+            for size in self._sizes:
+                size.proposer.reserve(self._space.row(candidate))
         under_way = Counter(tokens for _, tokens in self._in_flight.values())
         if not (sizes := [size for size in self._sizes if not self._is_settled(size, under_way[size.tokens])]):
             return False

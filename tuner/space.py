@@ -54,6 +54,14 @@ class Space:
             self.rows.append(row)
         return row in self.index
 
+    def steps_from(self, row: Row) -> Iterator[Row]:
+        """The rows that have one parameter at its next value up or down."""
+        for column, values in enumerate(self.axes.values()):
+            place = values.index(row[column])
+            for value in (*values[max(place - 1, 0) : place], *values[place + 1 : place + 2]):
+                if self.include(other := (*row[:column], value, *row[column + 1 :])):
+                    yield other
+
     def grow_around(self, row: Row) -> None:
         """Takes in the rows that differ from `row` in one column."""
         if self._admits:
