@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,11 +55,14 @@ def lookup(
     family = family_of(shape)
     barred = _barred(snapshot, spec, target, family, toolchain)
     choice, refused = None, ""
+    default_at = functools.cache(lambda size: next(spec.legal_defaults({**shape, "tokens": size}, target), None))
     for offer in _offers(snapshot, spec, target, family, tokens, toolchain):
         objection = (
             (_BARRED if offer.winner.candidate in barred else None)
+            # The cheaper test comes first, unless the cause is asked for.
+            or (notes is None and _too_far(offer, spec, tokens, default_at))
             or spec.objection(offer.winner.candidate, shape, target)
-            or _too_far(offer, spec, shape, target)
+            or _too_far(offer, spec, tokens, default_at)
         )
         if strict and offer.stale and not objection:
             objection = f"is stale: {', '.join(offer.stale)}"
@@ -124,21 +128,21 @@ def _offers(
     return sorted(offers, key=rank)
 
 
-def _too_far(offer: _Offer, spec: OpSpec, shape: Values, target: Target) -> str | None:
+def _too_far(offer: _Offer, spec: OpSpec, tokens: int, default_at: Callable[[int], Candidate | None]) -> str | None:
     """A winner is stretched far only while the op's own defaults see no reason to change kernel."""
     winner = offer.winner
-    if shape["tokens"] > winner.high and spec.variants[winner.candidate.variant].compiles:
+    variant = spec.variants.get(winner.candidate.variant)
+    if tokens > winner.high and variant and variant.compiles:
         # A fixed tile may fall off a step just past its last size. A library picks a kernel for the size itself.
-        default = next(spec.legal_defaults(shape, target), None)
+        default = default_at(tokens)
         if default and not spec.variants[default.variant].compiles:
-            return f"ends below tokens={shape['tokens']}, where the default {default.variant} is the safer guess"
+            return f"ends below tokens={tokens}, where the default {default.variant} is the safer guess"
     if offer.distance <= NEAR_FACTOR:
         return None
-    edge = min(max(shape["tokens"], winner.low), winner.high)
-    here, there = (next(spec.legal_defaults(s, target), None) for s in (shape, {**shape, "tokens": edge}))
+    here, edge = default_at(tokens), min(max(tokens, winner.low), winner.high)
     # The baseline suits every size, so that it is the default at both says nothing about a GPU kernel.
-    alike = here == there and (here is None or here.variant == winner.candidate.variant)
-    return None if alike else f"is too far from tokens={shape['tokens']} to suit it"
+    alike = (here is None or here.variant == winner.candidate.variant) and here == default_at(edge)
+    return None if alike else f"is too far from tokens={tokens} to suit it"
 
 
 def _choose(snapshot: Snapshot, offer: _Offer, target: Target, tokens: int) -> Choice:

@@ -11,6 +11,8 @@ import functools
 import gc
 import hashlib
 import json
+import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
@@ -18,10 +20,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.packed import PackedWinners, winning
 from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import parse_target
+from kernelpick.core.target import Target, parse_target
 from kernelpick.core.values import Candidate, Values, canonical_json, content_hash
-from kernelpick.core.winners import CompiledDefault, Promotion, Subject, Winner
+from kernelpick.core.winners import CompiledDefault, Promotion, Subject
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
@@ -58,18 +61,17 @@ class Snapshot:
         return self._by_family.get((op, family), ())
 
     def orphans(self, spec: OpSpec) -> list[str]:
-        """The op's winning candidates that no longer fit its variants, each with the cause. Lookups skip them."""
-        # Most winners share a few objects, and identity is far quicker to hash than content.
-        shared = {
-            (id(promotion.subject.target), id(winner.candidate)): (promotion.subject.target, winner.candidate)
-            for promotion in self.promotions
-            if promotion.subject.op == spec.name
-            for winner in promotion.winners
-        }
-        winning = set(shared.values())
+        """The op's winning candidates that no longer fit its variants, each with the cause. Lookups skip them.
+
+        Those of an older toolchain, whose family has been tuned again since, are left out.
+        """
+        newest: list[Promotion] = []
+        for (op, _), own in self._by_family.items():
+            if op == spec.name:
+                newest += own if len(own) == 1 else {p.subject.target: p for p in reversed(own)}.values()
         return sorted(
             f"{candidate} on {target} {cause}"
-            for target, candidate in winning
+            for target, candidate in winning(newest)
             if (cause := spec.misfit(candidate, target))
         )
 
@@ -128,7 +130,7 @@ class Snapshot:
             raise InputError(
                 f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade kernelpick"
             )
-        if document["digest"] not in map(_digest, ({**document, "architectures": hashes}, document)):
+        if document["digest"] != _digest({**document, "architectures": hashes}):
             raise InputError("its content does not match its digest, so it was edited or damaged. Export it again")
         promotions: list[Promotion] = []
         compiled: list[CompiledDefault] = []
@@ -140,7 +142,9 @@ class Snapshot:
             candidates = [
                 (Candidate(variant, Values(config)), source) for variant, config, source in part["candidates"]
             ]
-            promotions += (_read_promotion(row, candidates) for row in part["promotions"])
+            # Each row is let go as it is read, so that its memory is used again at once.
+            rows = part.pop("promotions")[::-1]
+            promotions += (_read_promotion(rows.pop(), candidates) for _ in range(len(rows)))
             compiled += (CompiledDefault(op, arch, *candidates[index]) for op, index in part["compiled"])
             hash(tuple(candidates))  # Refuses a config that holds a list or a mapping.
         snapshot = cls(map(OpSpec.from_dict, document["ops"].values()), promotions, compiled, omitted)
@@ -151,28 +155,42 @@ class Snapshot:
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Loading makes a million objects and no cycle. Collecting as they are made would take most of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if gc.isenabled():
+        _pausing.add(threading.get_ident())
+        gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if threading.get_ident() in _pausing:
+            _resume_collector()
+
+
+def _resume_collector() -> None:
+    if _pausing:
+        gc.enable()
+        _pausing.clear()
+
+
+_pausing: set[int] = set()
+# The thread that would resume it does not exist in a forked child.
+os.register_at_fork(after_in_child=_resume_collector)
 
 
 def _parsed(text: str | bytes) -> tuple[dict[str, Any], dict[str, str]]:
     """The document, and where it is spelt as we write it, its parts' hashes. That saves spelling them out again."""
     text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
     parts, hashes, place = {}, {}, len(_OPENING) - 1
-    decode = json.JSONDecoder().raw_decode
-    with contextlib.suppress(ValueError):
+    decode = json.JSONDecoder(object_hook=_pack).raw_decode
+    with contextlib.suppress(ValueError, LookupError, TypeError, InputError):
         while text.startswith(_OPENING) and text[place : place + 2] in ('{"', ',"'):
             arch, colon = decode(text, place + 1)
             parts[arch], place = decode(text, colon + 1)
             spelt = text[colon + 1 : place]
             hashes[arch] = parts[arch] if isinstance(parts[arch], str) else hashlib.sha256(spelt.encode()).hexdigest()
         if parts and text.startswith("},", place):
-            return json.loads("{" + text[place + 2 :]) | {"architectures": parts}, hashes
+            document = json.loads("{" + text[place + 2 :]) | {"architectures": hashes}
+            if document.get("digest") == _digest(document):
+                return document | {"architectures": parts}, hashes
     document = json.loads(text)
     return document, document.get("architectures", {})
 
@@ -214,16 +232,21 @@ def _write_part(promotions: list[Promotion], compiled: list[CompiledDefault]) ->
     return {"candidates": candidates, "promotions": rows, "compiled": proofs}
 
 
+def _pack(row: dict[str, Any]) -> dict[str, Any]:
+    if type(row.get("winners")) is list:
+        row["winners"] = PackedWinners(row.get("op"), row["winners"])
+    return row
+
+
+@functools.lru_cache(maxsize=64)
+def _place(target: str, *toolchain: tuple[str, str]) -> tuple[Target, Values]:
+    return parse_target(target), Values(toolchain)
+
+
 def _read_promotion(row: dict[str, Any], candidates: list[tuple[Candidate, str]]) -> Promotion:
-    winners, last = [], 0
-    for low, high, index, evidence, latencies in row["winners"]:
-        if not last < low <= high or evidence not in ("measured", "imported"):
-            raise InputError(f"{show(row['op'])} has a bad winner at tokens {show(low)} to {show(high)}")
-        candidate, source = candidates[index]
-        winners.append(Winner(low, high, candidate, source, {int(n): float(us) for n, us in latencies}, evidence))
-        last = high
-    subject = Subject(row["op"], Values(row["family"]), parse_target(row["target"]), Values(row["toolchain"]))
-    return Promotion(subject, winners, [candidates[index] for index in row["barred"]])
+    subject = Subject(row["op"], Values(row["family"]), *_place(row["target"], *row["toolchain"].items()))
+    barred = [candidates[index] for index in row["barred"]]
+    return Promotion(subject, _pack(row)["winners"].attach(candidates), barred)
 
 
 @functools.cache
