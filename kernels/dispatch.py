@@ -65,7 +65,6 @@ class _Decision(NamedTuple):
     config: Any
     recording: Recording | None
     counter: Counter
-    call: Call
 
 
 class Dispatcher:
@@ -73,7 +72,9 @@ class Dispatcher:
 
     def __init__(self, resolver: Resolver | None) -> None:
         self.decisions: dict[tuple[Any, ...], _Decision] = {}
-        self.prepared: Snapshot | None = None
+        # Unlike the decisions, these outlast an update.
+        self.calls: dict[tuple[Any, ...], Call] = {}
+        self.prepared: tuple[Snapshot, set[tuple[Any, ...]]] | None = None
         self._resolver = resolver and self._attach(resolver)
         self._described: set[Op] = set()
         self.lock = threading.Lock()
@@ -97,17 +98,27 @@ class Dispatcher:
         if self._resolver:
             self._resolver._retire(_OWNER)
 
-    def first_call(self, op: Op, device: int, arguments: tuple[Any, ...], shape: dict[str, Any]) -> _Decision:
+    def first_call(
+        self, key: tuple[Any, ...], op: Op, device: int, arguments: tuple[Any, ...], shape: dict[str, Any]
+    ) -> None:
+        if len(self.decisions) >= MAX_CACHED:
+            self.start_afresh()
+        if len(self.calls) >= MAX_CACHED:
+            self.calls = dict(list(self.calls.items())[MAX_CACHED // 2 :])
+        # Taken first, so that a decision from before an update never lands among those after it.
+        decisions = self.decisions
         resolver, call = self.resolver(op), Call.of(op, device, shape, arguments)
-        choice, counter = resolver._counted(_OWNER, call.question(resolver))
-        counter.n += 1
+        question = call.question(resolver)
+        choice = resolver._lookup(resolver._snapshot, question)
         run, config, recording = op.runs[choice.variant], choice.config, None
         if device >= 0 and choice.variant in op.replayable:
             tensors = [argument for argument in arguments if isinstance(argument, _Tensor)]
             recording = Recording.of(lambda: run(config, *arguments), tensors)
         else:
             run(config, *arguments)
-        return _Decision(run, config, recording, counter, call)
+        counter = resolver._counter(_OWNER, question, choice)
+        counter.n += 1
+        decisions[key], self.calls[key] = _Decision(run, config, recording, counter), call
 
 
 _dispatcher = Dispatcher(None)
@@ -165,12 +176,7 @@ def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
     key, dispatcher = tuple(traits), _dispatcher
     decision = dispatcher.decisions.get(key)
     if decision is None:
-        if len(dispatcher.decisions) >= MAX_CACHED:
-            dispatcher.start_afresh()
-        # Taken first, so that a decision from before an update never lands among those after it.
-        decisions = dispatcher.decisions
-        decisions[key] = dispatcher.first_call(op, device, arguments, shape)
-        return None
+        return dispatcher.first_call(key, op, device, arguments, shape)
     decision.counter.n += 1
     if decision.recording is None or _LAUNCH_HOOKS:
         decision.run(decision.config, *arguments)

@@ -27,10 +27,16 @@ def prepare_update(digest: str | None = None) -> str:
     It launches nothing and changes no answer, so another thread may serve meanwhile, but not capture a graph.
     Gives the digest to pass to `adopt_update`.
     """
-    dispatcher = dispatch.current()
-    resolver = dispatcher.resolver()
-    snapshot, done = resolver._find(digest), set()
-    for call in _calls(dispatcher, snapshot):
+    return _prepare(dispatch.current(), digest).digest
+
+
+def _prepare(dispatcher: dispatch.Dispatcher, digest: str | None) -> Snapshot:
+    resolver, earlier = dispatcher.resolver(), dispatcher.prepared
+    is_begun = earlier and earlier[0].digest == (digest or resolver.staged or resolver.digest)
+    snapshot, covered = earlier if earlier and is_begun else (resolver._find(digest), set())
+    calls = {key: call for key, call in list(dispatcher.calls.items()) if key not in covered}
+    done = set()
+    for call in _calls(list(calls.values()), snapshot):
         choice = resolver._lookup(snapshot, call.question(resolver))
         # Sizes reach a kernel as integers that it does not specialise on, or through the strides.
         traits = [(a.stride, a.dtype, a.misalignment) if isinstance(a, Placeholder) else a for a in call.arguments]
@@ -39,29 +45,24 @@ def prepare_update(digest: str | None = None) -> str:
             done.add(work)
             with torch.cuda.device(call.device), compiling_only():
                 call.op.runs[choice.variant](choice.config, *map(_without_storage, call.arguments))
-    dispatcher.prepared = snapshot
-    return snapshot.digest
+    dispatcher.prepared = snapshot, covered | calls.keys()
+    return snapshot
 
 
 def adopt_update(digest: str | None = None) -> bool:
-    """Switches every op to the staged snapshot, or to the one of this digest, after preparing it if that was not done.
+    """Switches every op to the staged snapshot, or to the one of this digest, after preparing what is not yet prepared.
 
     True if the snapshot changed. Graphs that were captured before go on running the old kernels until recaptured.
     """
     dispatcher = dispatch.current()
-    resolver, snapshot = dispatcher.resolver(), dispatcher.prepared
+    resolver = dispatcher.resolver()
     if (digest or resolver.staged or resolver.digest) == resolver.digest:
         return False
-    if snapshot is None or snapshot.digest != (digest or resolver.staged):
-        prepare_update(digest)
-        snapshot = dispatcher.prepared
-    assert snapshot
-    return resolver._switch(snapshot)
+    return resolver._switch(_prepare(dispatcher, digest))
 
 
-def _calls(dispatcher: dispatch.Dispatcher, snapshot: Snapshot) -> Iterator[Call]:
+def _calls(calls: list[Call], snapshot: Snapshot) -> Iterator[Call]:
     """Those that were made, and for each of their families one in the range of every winner."""
-    calls = [decision.call for decision in list(dispatcher.decisions.values())]
     yield from calls
     for call in {(call.op, call.device, Values(call.shape, tokens=0)): call for call in calls}.values():
         family = call.op.spec.family(family_of(call.shape))

@@ -121,7 +121,8 @@ class Resolver:
                 self._start_afresh()
                 cache = self._cache
             self._entered += 1
-            held = cache[key] = family, *self._counted("lookups", question)
+            choice = self._lookup(self._snapshot, question)
+            held = cache[key] = family, choice, self._counter("lookups", question, choice)
         held[2].n += 1
         return held[1]
 
@@ -154,15 +155,15 @@ class Resolver:
         spec = self._spec(snapshot, asked.op)
         return lookup(snapshot, spec, parse_target(asked.target), asked.shape, asked.toolchain, notes, self._strict)
 
-    def _counted(self, owner: str, question: Question) -> tuple[Choice, Counter]:
-        choice = self._lookup(self._snapshot, question)
+    def _counter(self, owner: str, question: Question, choice: Choice) -> Counter:
         counter = Counter(question, is_hit(choice))
         if self._tally:
             self._tally.add(owner, counter)
-        return choice, counter
+        return counter
 
     def _start_afresh(self) -> None:
         self._entered = 0
+        self._step_hits: dict[Question, bool] = {}
         self._retire("lookups")
         self._cache: dict[tuple[Any, ...], tuple[dict[str, Any], Choice, Counter]] = {}
 
@@ -173,7 +174,7 @@ class Resolver:
     def _describe(self, spec: OpSpec) -> None:
         """Judges an op by this process's own code, which may be newer or older than the snapshot's description."""
         self._own_ops = {**self._own_ops, spec.name: spec}
-        self._cache = {}
+        self._cache, self._step_hits = {}, {}
         self._report_orphans(spec)
 
     def _report_orphans(self, spec: OpSpec) -> None:
@@ -248,15 +249,20 @@ class Resolver:
 
     def flush(self) -> None:
         """Sends the counts now, as polling does. Raises `KernelpickError` if the server does not take them."""
-        if self._tally and self._source.server:
+        if self._tally:
             with self._reporting:
-                self._tally.report(self._is_hit, self._source.server.report)
+                self._tally.report(self._is_hit, self._source.report)
 
     def _is_hit(self, question: Question) -> bool:
-        try:
-            return is_hit(self._lookup(self._snapshot, question))
-        except InputError:
-            return False
+        known = self._step_hits
+        if (hit := known.get(question)) is None:
+            try:
+                hit = is_hit(self._lookup(self._snapshot, question))
+            except InputError:
+                hit = False
+            if len(known) < MAX_CACHED:
+                known[question] = hit
+        return hit
 
     # The background
 

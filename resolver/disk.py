@@ -29,6 +29,12 @@ class DiskCache:
             return None
         return snapshot if name in (LIVE, snapshot.digest) else None
 
+    def size(self, name: str) -> int | None:
+        try:
+            return (self.folder / f"{name}.json").stat().st_size
+        except OSError:
+            return None
+
     def write(self, name: str, document: bytes) -> None:
         """Raises `OSError`, and then leaves the earlier file as it was."""
         self.folder.mkdir(parents=True, exist_ok=True)

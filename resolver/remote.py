@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import logging
 import re
 import time
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from kernelpick.core.errors import InputError, KernelpickError, show
@@ -14,6 +17,9 @@ from kernelpick.core.values import spell
 
 _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")
 _TOKEN = re.compile(r"[!-~]{1,4096}")
+_asking = ContextVar("asking", default=False)
+# httpx logs every request, which would put two lines in an engine's log at each poll.
+logging.getLogger("httpx").addFilter(lambda record: not _asking.get())
 
 
 class ServerError(KernelpickError):
@@ -21,7 +27,7 @@ class ServerError(KernelpickError):
 
 
 def without_secrets(url: str) -> str:
-    return re.sub(r"//.*@", "//", url).partition("?")[0]
+    return re.sub(r"^([\w+]+://)?.*@", r"\1", url).partition("?")[0]
 
 
 class Server:
@@ -32,7 +38,7 @@ class Server:
 
         self.name, self.timeout_s = without_secrets(url).rstrip("/"), timeout_s
         try:
-            self._base = base = httpx.URL(url)
+            base = httpx.URL(url)
             is_valid = base.raw_host.decode().encode("idna") and (base.port is None or 0 < base.port < 2**16)
         except (httpx.InvalidURL, UnicodeError):
             is_valid = False
@@ -47,6 +53,8 @@ class Server:
             raise InputError(
                 "a token must be printable ASCII without spaces; check KERNELPICK_TOKEN and KERNELPICK_REPORT_TOKEN"
             )
+        self._base, self.query = base.copy_with(userinfo=b""), base.query.decode()
+        self._basic = (base.username, base.password) if base.userinfo else None
         self._tokens = {"GET": token, "POST": report_token}
         self._tls: Any = None
 
@@ -61,13 +69,18 @@ class Server:
             raise ServerError(f"{self.name} answered with another snapshot, {snapshot.digest[:12]}")
         return snapshot, body
 
-    def report(self, usages: Sequence[Usage]) -> None:
+    def report(self, usages: Sequence[Usage]) -> str | None:
+        """Gives the server's reason, if it rejected some of the counts."""
         counts = [
             {"op": u.op, "target": u.target, "toolchain": spell(u.toolchain, ","), "shape": u.shape}
             | {"hits": u.hits, "misses": u.misses}
             for u in usages
         ]
-        self._request("POST", "/v1/usage", {}, {"counts": counts})
+        receipt = self._request("POST", "/v1/usage", {}, {"counts": counts})
+        try:
+            return str(json.loads(receipt or b"")["reasons"][0])[:500]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return None
 
     def _parse(self, body: bytes) -> Snapshot:
         try:
@@ -85,10 +98,12 @@ class Server:
         # A proxy named by the environment cannot reach this machine's loopback.
         trust_env = address.scheme == "https" or not _LOOPBACK.fullmatch(address.host)
         deadline, body = time.monotonic() + self.timeout_s, bytearray()
+        mark = _asking.set(True)
         try:
             # Loading the certificates takes longer than a poll does.
             self._tls = self._tls or httpx.create_ssl_context(trust_env=trust_env)
             options = {"timeout": self.timeout_s, "trust_env": trust_env, "verify": self._tls}
+            options["auth"] = None if token else self._basic
             with httpx.stream(method, address, headers=headers, json=document, **options) as response:
                 status = response.status_code
                 if status == 304 and "If-None-Match" in headers:
@@ -106,4 +121,6 @@ class Server:
         # The last four also come of the environment's proxy and certificate settings.
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError, ImportError) as error:
             raise ServerError(f"{failed}: {error}") from None
+        finally:
+            _asking.reset(mark)
         return bytes(body)

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
@@ -16,12 +16,13 @@ import platformdirs
 from kernelpick.core.errors import InputError, KernelpickError, show
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot import Snapshot, shipped
+from kernelpick.core.usage import Usage
 from kernelpick.resolver.disk import LIVE, DiskCache
 from kernelpick.resolver.remote import Server, ServerError, without_secrets
 
 _log = logging.getLogger("kernelpick")
 MAX_SECONDS = 86400
-_LIKE_AN_ADDRESS = re.compile(r"[\w+]+://.*|[\w.-]+:[0-9]+/?")
+_LIKE_AN_ADDRESS = re.compile(r"[\w+]+://.*|([^/]*@)?[\w.-]+:[0-9]+/?|[^/]*:[^/]*@.*")
 _Result = TypeVar("_Result")
 
 
@@ -41,6 +42,8 @@ class Source:
         self.server: Server | None = None
         self._file: Path | None = None
         self._troubles: set[str] = set()
+        self._unsaved: bytes | None = None
+        self._live_size: int | None = None
         if location is None:
             return
         if not isinstance(location, str | os.PathLike):
@@ -49,7 +52,7 @@ class Source:
             check_seconds("timeout_s", timeout_s)
             self.server = Server(location, timeout_s, settings.token, settings.report_token)
             folder = os.path.expanduser(settings.cache or platformdirs.user_cache_path("kernelpick"))  # noqa: PTH111
-            self._disk = DiskCache(Path(folder), self.server.name)
+            self._disk = DiskCache(Path(folder), self.server.name + self.server.query)
             return
         path = os.path.expanduser(location)  # noqa: PTH111 - Path's raises for an unknown user.
         if _LIKE_AN_ADDRESS.fullmatch(path) and not os.path.exists(path):  # noqa: PTH110 - Path's can raise.
@@ -66,7 +69,7 @@ class Source:
         """A server that cannot answer must not stop an engine, so it gives way to the cache or the package."""
         if not (server := self.server):
             return self.local()
-        cached = self._disk.read(LIVE)
+        cached, self._live_size = self._disk.read(LIVE), self._disk.size(LIVE)
         try:
             fetched = _within(server, lambda: server.live(cached.digest if cached else None))
         except ServerError as error:
@@ -81,9 +84,13 @@ class Source:
         """Gives `take` the live snapshot, unless its digest is `known`. It is cached only once it was taken."""
         if not self.server:
             take(self.local())
-        elif fetched := self.server.live(known):
+            return
+        is_damaged = self._unsaved is None and self._disk.size(LIVE) != self._live_size
+        if fetched := self.server.live(None if is_damaged else known):
             take(fetched[0])
             self._keep(LIVE, fetched[1])
+        elif self._unsaved:
+            self._keep(LIVE, self._unsaved)
 
     def named(self, digest: object) -> Snapshot:
         if not isinstance(digest, str) or not re.fullmatch("[0-9a-f]{64}", digest):
@@ -98,6 +105,8 @@ class Source:
             return snapshot
         for name in (digest, LIVE, None):
             if (found := self._disk.read(name) if name else shipped()) and found.digest == digest:
+                if name == LIVE:  # Whoever follows the server will overwrite that file.
+                    self._keep(digest, found.to_json().encode())
                 return found
         try:
             snapshot, document = _within(server, lambda: server.named(digest))
@@ -106,13 +115,22 @@ class Source:
         self._keep(digest, document)
         return snapshot
 
+    def report(self, usages: Sequence[Usage]) -> None:
+        if self.server and (reason := self.server.report(usages)):
+            self.trouble("rejected", f"{self.server.name} rejected some usage counts, as in: {reason}")
+
     def _keep(self, name: str, document: bytes) -> None:
         try:
             self._disk.write(name, document)
         except OSError as error:
+            if name == LIVE:
+                self._unsaved = document
             self.trouble(
                 "disk", f"cannot cache snapshots in {self._disk.folder}: {error.strerror}. Set KERNELPICK_CACHE"
             )
+        else:
+            if name == LIVE:
+                self._unsaved, self._live_size = None, len(document)
 
     def trouble(self, kind: str, message: str | None) -> None:
         """Warns once for each kind of trouble, until a `message` of None says that it has passed."""

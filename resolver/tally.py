@@ -56,13 +56,13 @@ class Tally:
             pass
         self.steps, self._unsent = {}, {}
 
-    def report(self, is_hit: Callable[[Question], bool], send: Callable[[list[Usage]], None]) -> None:
-        """Sends the largest counts. If `send` raises, they are kept for the next time."""
+    def report(self, is_hit: Callable[[Question], bool], send: Callable[[list[Usage]], object]) -> None:
+        """Sends the largest counts. If `send` raises, they are kept for the next time, as are steps that do not fit."""
         counts, self._unsent = self._unsent, {}
-        steps, self.steps = self.steps, {}
-        families = list(self._families)
+        steps, families = self.steps, list(self._families)
         commonest = heapq.nlargest(MAX_REPORTED // max(1, len(families)), list(steps), key=steps.__getitem__)
-        stepped = ((family.at(tokens), steps[tokens]) for tokens in commonest for family in families)
+        taken = {tokens: steps.pop(tokens) for tokens in commonest}
+        stepped = ((family.at(tokens), n) for tokens, n in taken.items() for family in families)
         for key, n in (*self._drain(), *(((question, is_hit(question)), n) for question, n in stepped)):
             counts[key] = min(counts.get(key, 0) + n, MAX_COUNT)
         kept = heapq.nlargest(MAX_REPORTED, counts, key=lambda key: (counts[key], not key[1]))

@@ -325,3 +325,85 @@ def test_an_update_compiles_ahead_and_leaves_captured_graphs_alone(mock):
     replay()
     for rows, result in [*results, (x[:3], out)]:
         torch.testing.assert_close(result.float(), rows.float() @ weight.float().T, rtol=2**-7, atol=2**-7)
+
+
+def test_a_running_resolver_mends_its_cache_and_retries_a_failed_write(mock, tmp_path):
+    (blocker := tmp_path / "cache").touch()
+    resolver = Resolver(mock.url, poll_s=None, cache_dir=blocker)
+    blocker.unlink()
+    resolver.refresh()
+    (file,) = blocker.glob("*/*")
+    file.write_bytes(b"{")
+    resolver.refresh()
+    resolver.refresh()
+    assert Snapshot.from_file(file).digest == OLD.digest
+    assert [status for _, status, _ in mock.requests] == [200, 304, 200, 304]
+
+
+def test_a_pin_met_from_the_last_good_snapshot_outlasts_it(mock):
+    follower = Resolver(mock.url, poll_s=None)
+    Resolver(mock.url, poll_s=None, pin=OLD.digest)
+    mock.snapshot = NEW
+    follower.refresh()
+    mock.misbehave = FAULTS["error"]
+    assert Resolver(mock.url, poll_s=None, pin=OLD.digest).digest == OLD.digest
+
+
+def test_a_password_in_the_url_is_never_logged_and_gives_way_to_a_token(mock, caplog):
+    caplog.set_level("INFO")
+    resolver = Resolver(mock.url.replace("//", "//u:secret@"), poll_s=None, report_token="reports")
+    block(resolver)
+    resolver.flush()
+    assert [header.split()[0] for _, _, header in mock.requests] == ["Basic", "Bearer"]
+    assert caplog.messages == []
+    with pytest.raises(InputError, match="neither a snapshot file") as error:
+        Resolver("u:secret@127.0.0.1:8470")
+    assert "secret" not in str(error.value)
+
+
+def test_rejected_counts_cost_one_warning(mock, caplog):
+    resolver = Resolver(mock.url, poll_s=None)
+    mock.misbehave = lambda handler: handler.reply(202, b'{"rejected": 1, "reasons": ["unknown op toy"]}')
+    for _ in range(2):
+        block(resolver)
+        resolver.flush()
+    assert ["unknown op toy" in message for message in caplog.messages] == [True]
+
+
+def test_steps_that_do_not_fit_in_one_report_wait_for_the_next(mock):
+    resolver = Resolver(mock.url, poll_s=None)
+    for hidden in range(1, 101):
+        resolver.resolve("toy", **ASKED | {"hidden": 256 * hidden})
+    resolver.flush()
+    for tokens in range(2, 52):
+        resolver.report_step(tokens)
+    for _ in range(3):
+        resolver.flush()
+    assert {tokens: sum(counts) for tokens, counts in totals(mock).items()} == dict.fromkeys(range(1, 52), 100)
+
+
+def test_a_fork_during_a_load_leaves_the_child_its_collector():
+    script = """
+import gc, os, sys
+from kernelpick.core.snapshot import _collector_paused
+with _collector_paused():
+    if not os.fork():
+        os._exit(not gc.isenabled())
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]) or not gc.isenabled())
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_failed_calls_leave_no_counter_and_calls_outlast_an_update(mock, monkeypatch):
+    mock.snapshot, update = (gemm_snapshot("cpu", "torch", {"upcast": True, "chunk": chunk}) for chunk in (64, 256))
+    kernels.use_resolver(resolver := Resolver(mock.url, poll_s=None))
+    x, weight = torch.ones(3, 528).bfloat16(), torch.ones(272, 528).bfloat16()
+    kernels.gemm(x, weight)
+    monkeypatch.setitem(gemm.OP.runs, "torch", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        kernels.gemm(x[:2], weight)
+    assert len(resolver._tally._owned["dispatch"]) == 1
+    mock.snapshot = update
+    resolver.refresh()
+    assert kernels.adopt_update()
+    assert [call.shape["tokens"] for call in kernels.dispatch.current().calls.values()] == [3]
