@@ -26,10 +26,11 @@ def report(
     require("store")
     from kernelpick.store import Store
 
-    snapshot, usages = shipped(), []
+    snapshot, usages, is_behind = shipped(), [], False
     if store := Store.if_present(database(db)):
         with store:
             snapshot, usages = store.live_snapshot(), store.usage()
+            is_behind = store.compose().digest != snapshot.digest
     results = [r for r in coverage(snapshot, usages) if only is None or is_own(parse_target(r.target), only)]
     skipped = [f"{name}: {orphan}" for name, spec in sorted(snapshot.ops.items()) for orphan in snapshot.orphans(spec)]
     if as_json:
@@ -38,9 +39,13 @@ def report(
             | {"coverage": _share(result), "miss_count": len(result.misses), "unused_count": len(result.unused)}
             for result in results
         ]
-        print_json({"snapshot": snapshot.digest, "targets": targets, "skipped_winners": skipped})
+        print_json(
+            {"snapshot": snapshot.digest, "targets": targets, "skipped_winners": skipped, "unpublished": is_behind}
+        )
         return
     print(f"snapshot {snapshot.digest[:12]}")
+    if is_behind:
+        print("The database holds results that are not live. Run `kernelpick snapshot publish`.")
     if not results:
         print("No traffic has been reported. Point engines at `kernelpick serve` with KERNELPICK_SOURCE.")
     for result in results:

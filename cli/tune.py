@@ -169,8 +169,10 @@ def revalidate(
         _print_skipped(result.skipped)
         if result.report:
             print_report(result.report)
+        elif result.published:
+            print(f"Published the winners of an earlier run, as snapshot {result.published[:12]}.")
         elif not result.stale:
-            print("No winner for this target is stale.")
+            print(f"No {'other ' if result.skipped else ''}winner for this target is stale.")
     exit_on_problems(result.report)
 
 
@@ -188,6 +190,8 @@ def _print_round(result: Round, as_json: bool, one_line: bool) -> None:
     _print_skipped(result.skipped)
     if result.report:
         print_report(result.report)
+    elif result.published:
+        print(f"Published the winners of an earlier run, as snapshot {result.published[:12]}.")
     else:
         for work in result.work:
             calls = ", ".join(f"{tokens} ({count:,.0f} calls)" for tokens, count in work["calls"].items())

@@ -81,7 +81,8 @@ def test_selftest_checks_or_accounts_for_every_variant(device, tmp_path):
     variants = {(op.name, name) for op in builtin_ops().values() for name in op.runs}
     assert {(check["op"], check["variant"]) for check in report["checks"]} == variants
     passed = {(check["op"], check["variant"]) for check in report["checks"] if check["status"] == "ok"}
-    assert passed == {pair for pair in variants if device == "cuda" or pair[1] == "torch"}
+    compiled = {(op, name) for op, name in variants if builtin_ops()[op].spec.variants[name].compiles}
+    assert passed == (variants if device == "cuda" else variants - compiled)
     assert report["passed"]
     assert report["machine"]["torch"]
 

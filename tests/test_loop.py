@@ -44,6 +44,7 @@ def test_a_miss_becomes_an_exact_hit_in_the_same_resolver_and_a_rollback_holds(d
                 first = json.loads(tuner.stdout.readline())
                 assert [(work["op"], list(work["calls"])) for work in first["work"]] == [("router_projection", ["3"])]
                 assert ["over the limit" in line for line in first["skipped"]] == [True]
+                assert first["report"]["snapshot"] != earlier.snapshot, first["report"]
                 eventually(lambda: resolver.digest == first["report"]["snapshot"])
                 tuned = resolver.resolve("router_projection", **ASKED)
                 assert (tuned.match, tuned.evidence, tuned.stale) == ("exact", "measured", False), (tuned, first)

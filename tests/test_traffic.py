@@ -155,3 +155,47 @@ def test_a_winner_whose_parameter_has_gone_is_reported_and_replaced(tuned):
     (stale,) = revalidate_on(fleet_of(new), store).stale
     assert "but the variant now takes ['a', 'tile']" in stale.gone[0]
     assert (served(store, new, 128).match, served(store, new, 128).config) == ("exact", {"a": 5, "tile": 128})
+
+
+def test_sizes_that_only_the_old_toolchain_covers_are_still_revalidated(tuned, db):
+    store, old = tuned
+    new = Device(old.spec, triton="3.9.0")
+    new.tune(db, [16])
+    assert (served(store, new, 16).stale, served(store, new, 128).stale) == (False, True)
+    assert len(revalidate_on(fleet_of(new), store).stale) == 1
+    assert not any(served(store, new, tokens).stale for tokens in range(16, 129))
+
+
+def test_a_second_run_publishes_what_the_first_left(tuned):
+    store, old = tuned
+    new = Device(old.spec, triton="3.9.0")
+    revalidate_on(fleet_of(new), store, publish=False)
+    assert "not published" in revalidate_on(fleet_of(new), store, dry_run=True).skipped[0]
+    assert served(store, new, 128).stale
+    assert revalidate_on(fleet_of(new), store).published == store.live_digest()
+    assert not served(store, new, 128).stale
+
+    store.add_usage([missed(8, width=32)])
+    planner(store).round(fleet_of(new), 60, False, False, None)
+    assert "not published" in one_round(planner(store), new, dry_run=True).skipped[0]
+    assert one_round(planner(store), new).published == store.live_digest()
+    assert served(store, new, 8, width=32).match == "exact"
+    assert one_round(planner(store), new).published is None
+
+
+def test_revalidation_leaves_a_rollback_alone_unless_the_op_is_named(tuned):
+    store, old = tuned
+    new = Device(old.spec, triton="3.9.0")
+    revalidate_on(fleet_of(new), store)
+    _, restored = store.rollback()
+    assert "rolled back" in revalidate_on(fleet_of(new), store).skipped[0]
+    assert store.live_digest() == restored.digest
+    assert revalidate_on(fleet_of(new), store, ["tiled"]).report.snapshot != restored.digest
+
+
+def test_winners_that_a_newer_toolchain_has_replaced_are_no_orphans(tuned):
+    store, _ = tuned
+    new = Device(tiled_op(a=SPACE["a"]), triton="3.9.0")
+    assert store.live_snapshot().orphans(new.spec)
+    revalidate_on(fleet_of(new), store)
+    assert store.live_snapshot().orphans(new.spec) == []

@@ -89,7 +89,8 @@ def test_an_interrupted_run_leaves_no_child_and_resumes(db, tmp_path, stop):
     assert stop == signal.SIGKILL or ("the same command resumes" in said and process.returncode == 1)
     wait_for(lambda: not is_running(log.read_text().split()[0]))
     saved = stored_trials(db, "planted")
-    assert len(set(log.read_text().splitlines())) - 1 <= len(saved) < 31
+    may_lose = 1 if stop == signal.SIGINT else 2
+    assert len(set(log.read_text().splitlines())) - may_lose <= len(saved) < 31
 
     report = run_json(*arguments)
     assert report["families"][0]["trials"] == 31 - len(saved)

@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernelpick.core.errors import InputError
+from kernelpick.core.lookup import lookup
 from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec, find_op
 from kernelpick.core.toolchain import differences
+from kernelpick.core.usage import is_hit
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.core.winners import Promotion, Subject
 from kernelpick.store import Store
@@ -45,9 +48,12 @@ class Stale:
 
 @dataclass(frozen=True)
 class Revalidation:
+    """`published` names the snapshot, if all that was left to do was to publish an earlier run's winners."""
+
     stale: Sequence[Stale]
     skipped: Sequence[str]
     report: TuneReport | None
+    published: str | None = None
 
 
 def revalidate(
@@ -82,14 +88,21 @@ def revalidate_on(
     skipped: list[str] = []
     found: dict[Subject, tuple[Promotion, Stale]] = {}
     plans: dict[object, list[FamilyPlan]] = defaultdict(list)
-    promotions = [p for p in store.compose().promotions if not ops or p.subject.op in ops]
+    snapshot, held_back = store.compose(), store.held_back()
     for machine in fleet.machines:
-        for subject, old in _latest(machine, promotions, skipped).items():
-            spec = machine.ops[subject.op]
-            if (stale := _staleness(spec, subject, old)) and (sizes := _old_times(old)):
-                found[subject] = old, stale
-                plan = FamilyPlan(spec, subject.family, sorted(spec.variants), {}, dict.fromkeys(sizes, 1.0))
-                plans[machine.kind].append(plan)
+        for subject, (old, stale) in _stale(machine, snapshot, ops, skipped).items():
+            if subject in held_back and not ops:
+                skipped.append(f"{_label(subject)}: its winners were rolled back; name it with --op to renew them")
+                continue
+            found[subject] = old, stale
+            spec, sizes = machine.ops[subject.op], dict.fromkeys(_old_times(old), 1.0)
+            plans[machine.kind].append(FamilyPlan(spec, subject.family, sorted(spec.variants), {}, sizes))
+    if not found:
+        live = store.live_snapshot()
+        if any(_stale(machine, live, ops, []).keys() - held_back for machine in fleet.machines):
+            if publish and not dry_run:
+                return Revalidation([], skipped, None, store.publish("revalidate").digest)
+            skipped.append("winners that are renewed but not published. Run `kernelpick snapshot publish`")
 
     def retime(bench: Bench) -> list[int]:
         old, stale = found[bench.ledger.subject]
@@ -106,20 +119,33 @@ def revalidate_on(
     return Revalidation([stale for _, stale in found.values()], skipped, report)
 
 
-def _latest(machine: Machine, promotions: Sequence[Promotion], skipped: list[str]) -> dict[Subject, Promotion]:
-    """For each family of the machine's target: its promotion for this toolchain, else the newest for another."""
-    latest: dict[Subject, Promotion] = {}
-    own = (p for p in promotions if p.subject.target == machine.target)
-    for promotion in sorted(own, key=lambda p: bool(differences(machine.toolchain, p.subject.toolchain))):
-        old = promotion.subject
-        if any(winner.evidence == "measured" for winner in promotion.winners):
-            try:
-                family = find_op(machine.ops, old.op).family(old.family)
-            except InputError as error:
-                skipped.append(f"{old.op} {spell(old.family)} on {old.target}: {error}")
-            else:
-                latest.setdefault(Subject(old.op, family, machine.target, machine.toolchain), promotion)
-    return latest
+def _label(subject: Subject) -> str:
+    return f"{subject.op} {spell(subject.family)} on {subject.target}"
+
+
+def _stale(
+    machine: Machine, snapshot: Snapshot, ops: Sequence[str], skipped: list[str]
+) -> dict[Subject, tuple[Promotion, Stale]]:
+    """For each family of the machine's target, the first stale promotion with a size that no current winner holds.
+
+    This toolchain's own comes first, then the newest.
+    """
+    found: dict[Subject, tuple[Promotion, Stale]] = {}
+    own = (p for p in snapshot.promotions if p.subject.target == machine.target and (not ops or p.subject.op in ops))
+    for old in sorted(own, key=lambda p: bool(differences(machine.toolchain, p.subject.toolchain))):
+        if not any(winner.evidence == "measured" and winner.latency_us for winner in old.winners):
+            continue
+        try:
+            spec = find_op(machine.ops, old.subject.op)
+            subject = Subject(spec.name, spec.family(old.subject.family), machine.target, machine.toolchain)
+        except InputError as error:
+            skipped.append(f"{_label(old.subject)}: {error}")
+            continue
+        if subject not in found and (stale := _staleness(spec, subject, old)):
+            ends = ({**subject.family, "tokens": end} for winner in old.winners for end in (winner.low, winner.high))
+            if not all(is_hit(lookup(snapshot, spec, machine.target, shape, machine.toolchain)) for shape in ends):
+                found[subject] = old, stale
+    return found
 
 
 def _staleness(spec: OpSpec, subject: Subject, old: Promotion) -> Stale | None:

@@ -43,11 +43,15 @@ Sizer = Callable[[str, Values], int | None]
 
 @dataclass(frozen=True)
 class Round:
-    """`work` lists what was chosen, and `skipped` each new miss that was not, with the cause."""
+    """`work` lists what was chosen, and `skipped` each new miss that was not, with the cause.
+
+    `published` names the snapshot, if all that was left to do was to publish an earlier run's winners.
+    """
 
     work: Sequence[dict[str, Any]]
     skipped: Sequence[str]
     report: TuneReport | None
+    published: str | None = None
 
 
 class Traffic:
@@ -57,19 +61,24 @@ class Traffic:
         self._store, self._sizer, self._max_tokens, self._max_bytes = store, sizer, max_tokens, max_bytes
         self._settled: set[tuple[str, str, Values, object]] = set()
         self._skipped: list[str] = []
+        self._unpublished: list[tuple[Machine, str, Values]] = []
 
     def round(
         self, fleet: Fleet, budget_s: float, dry_run: bool, publish: bool, progress: Callable[[Progress], None] | None
     ) -> Round:
         if len(self._settled) > _MAX_REMEMBERED:
             self._settled.clear()
-        self._skipped = []
+        self._skipped, self._unpublished = [], []
         plans = {machine.kind: self._plans(machine) for machine in fleet.machines}
         work: list[dict[str, Any]] = [
             {"target": machine.target.name, "op": plan.spec.name, "family": plan.family, "calls": dict(plan.weights)}
             for machine in fleet.machines
             for plan in plans[machine.kind]
         ]
+        if self._unpublished and not work and publish and not dry_run:
+            return Round(work, self._skipped, None, self._store.publish("campaign traffic").digest)
+        for machine, op, shape in self._unpublished if dry_run or not publish else ():
+            self._skip(machine, op, shape, "it is tuned but not published. Run `kernelpick snapshot publish`", "unsent")
         if dry_run or not work:
             return Round(work, self._skipped, None)
         campaign = campaign_of("traffic", [plan for own in plans.values() for plan in own], budget_s)
@@ -107,6 +116,7 @@ class Traffic:
         if not usages:
             return misses
         snapshot, held_back = self._store.compose(), self._store.held_back()
+        live = None if snapshot.digest == self._store.live_digest() else self._store.live_snapshot()
         for usage in usages:
             try:
                 spec = find_op(machine.ops, usage.op)
@@ -125,7 +135,10 @@ class Traffic:
                         f"it would be {other[0]}; tune where the engine runs",
                         usage.toolchain,
                     )
-            elif not (tokens and is_missed) or (machine.target.name, spec.name, shape, None) in self._settled:
+            elif not is_missed:
+                if live and not is_hit(lookup(live, spec, machine.target, shape, machine.toolchain)):
+                    self._unpublished.append((machine, spec.name, shape))
+            elif not tokens or (machine.target.name, spec.name, shape, None) in self._settled:
                 continue
             elif tokens > self._max_tokens:
                 self._skip(
@@ -178,7 +191,7 @@ def tune_from_traffic(
         traffic = Traffic(store, sizer, max_tokens, max_bytes)
         while True:
             result = traffic.round(fleet, budget_s, dry_run, publish, progress)
-            if not watch or result.work or result.skipped:
+            if not watch or result.work or result.skipped or result.published:
                 yield result
             if not watch:
                 return
