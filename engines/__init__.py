@@ -1,0 +1,1 @@
+"""Other projects' files and kernels, and model configs."""
