@@ -40,7 +40,8 @@ def find_ops(modules: Sequence[str] = ()) -> dict[str, Op]:
             module = _import(name)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code may raise anything.
             raise InputError(f"cannot load ops from {name}: {type(error).__name__}: {error}") from None
-        if not (defined := _ops_in(module)):
+        # An installed module may define none, where the package that its op needs is absent.
+        if not (defined := _ops_in(module)) and name in modules:
             raise InputError(f"{name} defines no op; assign a kernelpick.kernels.Op to a name at its top level")
         for op in defined:
             if found.setdefault(op.name, op) is not op:
