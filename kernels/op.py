@@ -33,6 +33,8 @@ class Variant:
         search: A rule that narrows which legal configs are worth measuring.
         replayable: Promises that `run` does nothing but launch `@kernel`s on its arguments and on `workspace`
             tensors. Dispatch then replays those launches, at half the host time.
+        needs: The import name of a package that `run` imports when it is called, such as `aiter`. Where that is not
+            installed, the variant is not measured. Where it is, every winner is timed against the variant.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Variant:
     supports: str = "True"
     search: str = "True"
     replayable: bool = False
+    needs: str | None = None
 
     def describe(self) -> VariantSpec:
         source, compiles = source_of(self.run)
