@@ -1,0 +1,136 @@
+"""Text files and CSV tables, as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelpick.core.errors import InputError, show
+
+SEPARATORS = ",;\t|"
+MAX_TITLE_LINES = 50
+MAX_COLUMNS = 1024
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """The file's text, without a byte-order mark and with every line ended by a line feed alone."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is over the {max_bytes / 2**20:g} MiB limit; split it")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    advice = f"{path} is not text in UTF-8, or in UTF-16 with a byte-order mark"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{advice} (line {line}). Save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{advice} (it holds zero bytes). Save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@dataclass(frozen=True)
+class Row:
+    """`cells` are stripped, and keyed by `column_key`.
+
+    Attributes:
+        missing: How many cells the row is short of its header. They are the last ones, and read as empty.
+        surplus: What stands beyond the header or under no heading, empty cells apart.
+    """
+
+    line: int
+    cells: dict[str, str]
+    missing: int = 0
+    surplus: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """`columns` maps each `column_key` to the heading as it is written, in the file's order."""
+
+    columns: dict[str, str]
+    rows: list[Row]
+    separator: str
+
+
+def column_key(heading: str) -> str:
+    """One spelling for `cu_num`, `CU_NUM` and ` Cu Num`."""
+    return re.sub(r"[\s-]+", "_", heading.strip().lower())
+
+
+def split_rows(text: str, separator: str, origin: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
+    """Each row after the first `skip` lines, with its line's number. Blank rows and `#` comments are left out."""
+    lines = io.StringIO(text)
+    for _ in range(skip):
+        lines.readline()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = skip + 1
+    try:
+        for raw in reader:
+            if skip + reader.line_num > start and any(separator in cell and "\n" in cell for cell in raw):
+                raise InputError(f"{origin}, line {start}: a quotation mark is not closed on its line; remove it")
+            cells = [cell.strip() for cell in raw]
+            if any(cells) and not cells[0].startswith("#"):
+                yield start, cells
+            start = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{origin}, line {start}: bad CSV ({error})") from None
+
+
+def read_table(text: str, origin: str, known: Iterable[str], least: int = 3) -> Table:
+    """The table whose header is the first line that names `least` of the `known` columns.
+
+    Whatever stands above that line is a title. A header that comes again, as in files joined end to end, is skipped.
+    """
+    names = sorted(set(known))
+    wanted = set(map(column_key, names))
+    for skip, line in enumerate(text.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]):
+        for separator in SEPARATORS:
+            keys = {column_key(cell.strip().strip('"')) for cell in line.split(separator, MAX_COLUMNS)}
+            if len(wanted & keys) >= least and not line.lstrip().startswith("#"):
+                return _table(split_rows(text, separator, origin, skip), separator, origin)
+    raise InputError(
+        f"{origin} has no header in its first {MAX_TITLE_LINES} lines: none names {least} known columns, such as "
+        f"{', '.join(names[:8])}, parted by commas, semicolons, tabs or bars"
+    )
+
+
+def _table(lines: Iterator[tuple[int, list[str]]], separator: str, origin: str) -> Table:
+    first, headings = next(lines)
+    if len(headings) > MAX_COLUMNS:
+        raise InputError(f"{origin} has over {MAX_COLUMNS} columns")
+    keys = list(map(column_key, headings))
+    while not keys[-1]:
+        keys.pop()
+    if twice := [key for key in keys if key and keys.count(key) > 1]:
+        raise InputError(f"{origin}, line {first}: the column {show(twice[0])} comes twice; keep one")
+    unnamed = [place for place, key in enumerate(keys) if not key]
+    named = sorted(filter(None, keys))
+    rows = []
+    for line, cells in lines:
+        if column_key(next(filter(None, cells))) in named and len(again := list(filter(None, cells))) >= 2:
+            if list(map(column_key, cells[: len(keys)])) == keys:
+                continue
+            if sum(column_key(cell) in named for cell in again) * 2 > len(again):
+                raise InputError(f"{origin}, line {line}: a second header, with other columns. Keep one table a file")
+        missing = max(len(keys) - len(cells), 0)
+        cells += [""] * missing
+        surplus = tuple(filter(None, [cells[place] for place in unnamed] + cells[len(keys) :]))
+        rows.append(Row(line, {key: cell for key, cell in zip(keys, cells, strict=False) if key}, missing, surplus))
+    return Table({key: heading for key, heading in zip(keys, headings, strict=False) if key}, rows, separator)
