@@ -18,6 +18,7 @@ from kernelpick.kernels.op import Op, Shape, Variant
 from kernelpick.kernels.ops.attention_head_gate.device import gate_heads
 from kernelpick.kernels.pointwise import Config
 from kernelpick.kernels.selection import power_of_two
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["attention_head_gate"]
 
@@ -33,6 +34,8 @@ def attention_head_gate(attn: Tensor, gate: Tensor) -> Tensor:
         attn: fp32, fp16 or bf16 `[..., heads, head_dim]`.
         gate: `[..., heads]`, of any of those dtypes.
     """
+    if is_traced():
+        return _node(attn, gate)  # type: ignore[no-any-return]
     rows, gates = pointwise.as_rows("attn", attn, kept=2), pointwise.as_rows("gate", gate)
     expect_tensor("attn", rows, ("tokens", "heads", "head_dim"), FLOATS)
     if gate.shape != attn.shape[:-1]:
@@ -43,6 +46,13 @@ def attention_head_gate(attn: Tensor, gate: Tensor) -> Tensor:
     if out.numel():
         OP.dispatch(rows, gates, out, tokens=tokens, heads=heads, head_dim=head_dim, dtype=FLOAT_NAMES[out.dtype])
     return out if rows is attn else out.view(attn.shape)
+
+
+_node = opaque(
+    "attention_head_gate(Tensor attn, Tensor gate) -> Tensor",
+    attention_head_gate,
+    lambda attn, _: attn.new_empty(attn.shape),
+)
 
 
 def _stream(config: Config, attn: Tensor, gate: Tensor, out: Tensor) -> None:

@@ -18,6 +18,7 @@ from kernelpick.kernels.launch import cdiv
 from kernelpick.kernels.op import Op, Shape, Variant
 from kernelpick.kernels.ops.clamped_swiglu.device import activate_block
 from kernelpick.kernels.pointwise import Config
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["clamped_swiglu"]
 
@@ -33,6 +34,8 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None, *, activation:
         limit: Zero or less is no limit, which gives plain SwiGLU.
         activation: `gpt_oss` gives `g * sigmoid(1.702 * g) * (clip(up) + 1)` instead, with `g = min(gate, limit)`.
     """
+    if is_traced():
+        return _node(gate, up, limit, activation)  # type: ignore[no-any-return]
     gates, ups = pointwise.as_rows("gate", gate), pointwise.as_rows("up", up)
     expect_tensor("gate", gates, ("tokens", "width"), FLOATS)
     if up.shape != gate.shape:
@@ -46,6 +49,13 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None, *, activation:
             tokens=len(out), width=out.shape[1], dtype=FLOAT_NAMES[out.dtype], activation=activation,
         )  # fmt: skip
     return out if gates is gate else out.view(gate.shape)
+
+
+_node = opaque(
+    "clamped_swiglu(Tensor gate, Tensor up, float? limit, str activation) -> Tensor",
+    lambda gate, up, limit, activation: clamped_swiglu(gate, up, limit, activation=activation),
+    lambda gate, *_: gate.new_empty(gate.shape),
+)
 
 
 def _stream(config: Config, gate: Tensor, up: Tensor, activation: str, limit: float, out: Tensor) -> None:

@@ -14,6 +14,7 @@ from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.op import Op, Shape
 from kernelpick.kernels.ops.gdn_decode.variants import DEFAULTS, VARIANTS, is_live, recur
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["gdn_decode"]
 
@@ -52,6 +53,12 @@ def gdn_decode(
         need_shuffle_state: The state is `[slots, value_heads, key_dim, value_dim]`. It is used as it lies.
         stream: The stream to run on, in place of the current one.
     """
+    if is_traced():
+        if stream is not None:
+            raise InputError("under torch.compile, gdn_decode runs on the graph's stream; leave `stream` out")
+        flags = bool(use_qk_l2norm), bool(need_shuffle_state)
+        _node(query, key, value, a, b, dt_bias, A_log, indices, state, out, *flags, read_indices, write_indices)
+        return
     expect_tensor("query", query, ("requests", "steps", "key_heads", "key_dim"), (torch.bfloat16, torch.float16))
     (requests, steps, key_heads, key_dim), like, device = query.shape, (query.dtype,), query.device
     expect_tensor("key", key, query.shape, like, device)
@@ -101,6 +108,18 @@ def gdn_decode(
     else:
         with torch.cuda.stream(stream):
             launch()
+
+
+def _decode(*arguments: Any) -> None:
+    gdn_decode(*(*arguments[:-2], None, *arguments[-2:]))
+
+
+_node = opaque(
+    "gdn_decode(Tensor query, Tensor key, Tensor value, Tensor a, Tensor b, Tensor dt_bias, Tensor a_log,"
+    " Tensor? indices, Tensor(a!) state, Tensor(b!) out, bool l2norm, bool shuffle, Tensor? reads,"
+    " Tensor? writes) -> ()",
+    _decode,
+)
 
 
 def _slots(name: str, given: Any, indices: Any, requests: int, device: torch.device) -> Tensor:

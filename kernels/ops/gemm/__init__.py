@@ -15,6 +15,7 @@ from kernelpick.kernels.matmul import unit_stride
 from kernelpick.kernels.op import Op, Shape
 from kernelpick.kernels.ops.gemm.variants import DEFAULTS, VARIANTS
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["gemm"]
 
@@ -34,6 +35,8 @@ def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight: `[n, k]` of the same dtype, likewise.
         bias: `[n]` of the same dtype.
     """
+    if is_traced():
+        return _node(x, weight, bias)  # type: ignore[no-any-return]
     if isinstance(x, Tensor) and x.dim() not in (0, 2):
         return gemm(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
     expect_tensor("x", x, ("tokens", "k"), _ALLOWED)
@@ -50,6 +53,13 @@ def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             tokens=tokens, n=n, k=k, dtype=_NAMES[dtype], bias=bias is not None,
         )  # fmt: skip
     return out
+
+
+_node = opaque(
+    "gemm(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    gemm,
+    lambda x, weight, _: x.new_empty((*x.shape[:-1], weight.shape[0])),
+)
 
 
 def _inputs(shape: Shape, new: Inputs) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from kernelpick.kernels.op import Op, Shape, Variant
 from kernelpick.kernels.ops.moe_sort.device import sort_pairs
 from kernelpick.kernels.selection import MAX_TOP_K
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["Sorting", "moe_sort"]
 
@@ -66,6 +67,8 @@ def moe_sort(topk_ids: Tensor, experts: int, *, routing: str = "uniform") -> Sor
         topk_ids: int32 or int64 `[tokens, top_k]`.
         routing: `uniform` or `skewed`: which family's winners to use. It never changes the result.
     """
+    if is_traced():
+        return Sorting(topk_ids.contiguous(), experts, *_node(topk_ids, experts, routing))
     expect_tensor("topk_ids", topk_ids, ("tokens", "top_k"), INDICES)
     tokens, top_k = topk_ids.shape
     expect_size("experts", experts, sorting.MAX_EXPERTS)
@@ -78,6 +81,25 @@ def moe_sort(topk_ids: Tensor, experts: int, *, routing: str = "uniform") -> Sor
     if tokens:
         OP.dispatch(topk_ids, order, tiles, experts, tokens=tokens, experts=experts, top_k=top_k, routing=routing)
     return Sorting(topk_ids, experts, order, tiles)
+
+
+def _sort(topk_ids: Tensor, experts: int, routing: str) -> tuple[Tensor, Tensor]:
+    result = moe_sort(topk_ids, experts, routing=routing)
+    return result.order, result.tiles
+
+
+def _outputs(topk_ids: Tensor, experts: int, routing: str) -> tuple[Tensor, Tensor]:
+    pairs = topk_ids.numel()
+    # `table_length`, without the comparisons that would tie the compiled code to some token counts.
+    length = sum(torch.sym_min(pairs, experts + 1 + pairs // block) for block in sorting.BLOCKS)
+    return topk_ids.new_empty(pairs, dtype=torch.int32), topk_ids.new_empty(length, dtype=torch.int64)
+
+
+def sorting_from(tensors: Sequence[Tensor], experts: int) -> Sorting | None:
+    return Sorting(tensors[0], experts, tensors[1], tensors[2]) if tensors else None
+
+
+_node = opaque("moe_sort(Tensor topk_ids, SymInt experts, str routing) -> (Tensor, Tensor)", _sort, _outputs)
 
 
 def sorting_for(topk_ids: Tensor, experts: int, given: Any, routing: str) -> Sorting:

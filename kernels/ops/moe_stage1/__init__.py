@@ -11,15 +11,16 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.fields import Field
 from kernelpick.kernels.activation import ACTIVATIONS, activate, limit_for
 from kernelpick.kernels.arguments import INDICES, dense, expect_tensor
-from kernelpick.kernels.experts import eager, families
+from kernelpick.kernels.experts import eager, families, traced
 from kernelpick.kernels.experts.defaults import DEFAULTS
 from kernelpick.kernels.experts.tiles import Config, Operands, launch_tiles, triton_variants
 from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.mxfp4.layouts import Form
 from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
 from kernelpick.kernels.op import Op, Shape, Variant
-from kernelpick.kernels.ops.moe_sort import Sorting, sorting_for
+from kernelpick.kernels.ops.moe_sort import Sorting, sorting_for, sorting_from
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["moe_stage1"]
 
@@ -49,6 +50,9 @@ def moe_stage1(
         limit: The clamp of `step3` (by default none) or of `gpt_oss` (by default 7). Zero or less is none.
         routing: `uniform` or `skewed`: which family's winners to use.
     """
+    if is_traced():
+        parts = traced.tensors_of(sorting)
+        return _node(x, topk_ids, bias, parts, activation, limit, routing, *traced.flatten(weights))  # type: ignore[no-any-return]
     clamp = check_stage1(x, weights, bias, activation, limit)
     tokens, (experts, n, k) = len(x), weights.shape
     expect_tensor("topk_ids", topk_ids, (tokens, "top_k"), INDICES, x.device)
@@ -63,6 +67,20 @@ def moe_stage1(
             routing=routing, activation=activation,
         )  # fmt: skip
     return out
+
+
+def _run_node(x: Tensor, ids: Tensor, bias: Tensor | None, parts: list[Tensor], *rest: Any) -> Tensor:
+    (activation, limit, routing), weights = rest[:3], traced.unflatten(*rest[3:])
+    sorting = sorting_from(parts, weights.shape[0])
+    return moe_stage1(x, weights, ids, bias, sorting, activation=activation, limit=limit, routing=routing)
+
+
+_node = opaque(
+    "moe_stage1(Tensor x, Tensor topk_ids, Tensor? bias, Tensor[] sorting, str activation, float? limit, str routing,"
+    f" {traced.WEIGHTS}) -> Tensor",
+    _run_node,
+    lambda x, ids, *rest: x.new_empty((*ids.shape, traced.unflatten(*rest[5:]).form.n // 2)),
+)
 
 
 def check_stage1(

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from kernelpick.core.fields import Field
 from kernelpick.kernels.arguments import FLOATS, INDICES, dense, expect_tensor
-from kernelpick.kernels.experts import eager, families
+from kernelpick.kernels.experts import eager, families, traced
 from kernelpick.kernels.experts.defaults import DEFAULTS
 from kernelpick.kernels.experts.tiles import Operands
 from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.launch import empty
 from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
 from kernelpick.kernels.op import Op, Shape
-from kernelpick.kernels.ops.moe_sort import Sorting, sorting_for
+from kernelpick.kernels.ops.moe_sort import Sorting, sorting_for, sorting_from
 from kernelpick.kernels.ops.moe_stage2.variants import VARIANTS, combined
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["Mxfp4Weights", "moe_stage2"]
 
@@ -48,6 +49,9 @@ def moe_stage2(
         deterministic: Rules out atomics, so that the result repeats bit for bit.
         routing: `uniform` or `skewed`: which family's winners to use.
     """
+    if is_traced():
+        parts, flat = traced.tensors_of(sorting), traced.flatten(weights)
+        return _node(a, topk_ids, topk_weights, bias, parts, deterministic, routing, *flat)  # type: ignore[no-any-return]
     expect_tensor("a", a, ("tokens", "top_k", "inter_dim"), (torch.bfloat16,))
     (tokens, top_k, _), device = a.shape, a.device
     families.expect_weights("weights", weights, bias, device)
@@ -67,6 +71,20 @@ def moe_stage2(
             routing=routing, deterministic=deterministic,
         )  # fmt: skip
     return out
+
+
+def _run_node(a: Tensor, ids: Tensor, topk_weights: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
+    (parts, deterministic, routing), weights = rest[:3], traced.unflatten(*rest[3:])
+    sorting = sorting_from(parts, weights.shape[0])
+    return moe_stage2(a, weights, ids, topk_weights, bias, sorting, deterministic=deterministic, routing=routing)
+
+
+_node = opaque(
+    "moe_stage2(Tensor a, Tensor topk_ids, Tensor? topk_weights, Tensor? bias, Tensor[] sorting, bool deterministic,"
+    f" str routing, {traced.WEIGHTS}) -> Tensor",
+    _run_node,
+    lambda a, *rest: a.new_empty((a.shape[0], traced.unflatten(*rest[6:]).form.n)),
+)
 
 
 def _inputs(shape: Shape, new: Inputs) -> dict[str, Any]:

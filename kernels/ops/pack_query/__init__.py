@@ -18,6 +18,7 @@ from kernelpick.kernels.launch import cdiv
 from kernelpick.kernels.op import Op, Shape
 from kernelpick.kernels.ops.pack_query.variants import ROW, variants
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["pack_query", "unpack_query"]
 
@@ -34,6 +35,10 @@ def pack_query(q: Tensor, kv_heads: int) -> Tensor:
     >>> pack_query(torch.ones(5, 6, 80, dtype=torch.bfloat16), kv_heads=2).shape
     torch.Size([2, 5, 2, 2, 128])
     """
+    if is_traced():
+        size = _packed_size(_shape(*q.shape[:3], kv_heads, 8 * q.element_size()))  # type: ignore[call-arg]
+        is_same = kv_heads == 1 and (size[2] * size[3], size[4]) == (q.shape[1], q.shape[2])
+        return q.detach().contiguous().view(size) if is_same else _pack_node(q, size)
     bits = _bits_of("q", q, ("tokens", "heads", "head_dim"))
     expect_size("kv_heads", kv_heads)
     tokens, heads, head_dim = q.shape
@@ -49,6 +54,9 @@ def pack_query(q: Tensor, kv_heads: int) -> Tensor:
 
 def unpack_query(packed: Tensor, heads: int, head_dim: int) -> Tensor:
     """The inverse of `pack_query`, for attention's output: `[tokens, heads, head_dim]`, whatever the padding holds."""
+    if is_traced():
+        is_same = packed.shape[0] == 1 and (packed.shape[2] * packed.shape[3], packed.shape[4]) == (heads, head_dim)
+        return packed.detach().contiguous()[0].flatten(1, 2) if is_same else _unpack_node(packed, heads, head_dim)
     bits = _bits_of("packed", packed, ("kv_heads", "tokens", "words", "packing", "padded head_dim"))
     expect_size("heads", heads)
     expect_size("head_dim", head_dim)
@@ -61,6 +69,19 @@ def unpack_query(packed: Tensor, heads: int, head_dim: int) -> Tensor:
     if len(q):
         UNPACK.dispatch(q.view(_INTEGERS[bits]), packed.view(_INTEGERS[bits]), **shape)
     return q
+
+
+# A node may not give a view, so the calls that copy nothing stay in the graph.
+_pack_node = opaque(
+    "pack_query(Tensor q, SymInt[] size) -> Tensor",
+    lambda q, size: pack_query(q, size[0]),
+    lambda q, size: q.new_empty(size),
+)
+_unpack_node = opaque(
+    "unpack_query(Tensor packed, SymInt heads, SymInt head_dim) -> Tensor",
+    unpack_query,
+    lambda packed, heads, head_dim: packed.new_empty((packed.shape[1], heads, head_dim)),
+)
 
 
 def _bits_of(name: str, tensor: Any, sizes: tuple[str, ...]) -> int:

@@ -16,6 +16,7 @@ from kernelpick.kernels.matmul import unit_stride
 from kernelpick.kernels.op import Op, Shape
 from kernelpick.kernels.ops.router_projection.variants import DEFAULTS, VARIANTS
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["router_projection"]
 
@@ -33,6 +34,10 @@ def router_projection(x: Tensor, weight: Tensor, round_to_bf16: bool = True, out
         round_to_bf16: Rounds each logit to the nearest bf16, as a bf16 linear layer followed by a cast does.
         out: A contiguous fp32 `[tokens, experts]` to write to.
     """
+    if is_traced():
+        out = x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32) if out is None else out
+        _node(x, weight, round_to_bf16, out)
+        return out
     expect_tensor("x", x, ("tokens", "hidden"), (torch.bfloat16,))
     tokens, hidden = x.shape
     device = x.device
@@ -50,6 +55,13 @@ def router_projection(x: Tensor, weight: Tensor, round_to_bf16: bool = True, out
             tokens=tokens, hidden=hidden, experts=experts, round_to_bf16=round_to_bf16,
         )  # fmt: skip
     return out
+
+
+def _project_into(x: Tensor, weight: Tensor, round_to_bf16: bool, out: Tensor) -> None:
+    router_projection(x, weight, round_to_bf16, out)
+
+
+_node = opaque("router_projection(Tensor x, Tensor weight, bool round_to_bf16, Tensor(a!) out) -> ()", _project_into)
 
 
 def _inputs(shape: Shape, new: Inputs) -> dict[str, Any]:

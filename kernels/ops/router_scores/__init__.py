@@ -17,6 +17,7 @@ from kernelpick.kernels.op import Op, Shape, Variant
 from kernelpick.kernels.ops.router_scores.device import score_block
 from kernelpick.kernels.pointwise import Config
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import is_traced, opaque
 
 __all__ = ["router_scores"]
 
@@ -31,6 +32,8 @@ def router_scores(logits: Tensor, bias: Tensor | None) -> Tensor:
         logits: fp32, fp16 or bf16 `[..., experts]`.
         bias: `[experts]`, of any of those dtypes.
     """
+    if is_traced():
+        return _node(logits, bias)  # type: ignore[no-any-return]
     rows = pointwise.as_rows("logits", logits)
     expect_tensor("logits", rows, ("tokens", "experts"), FLOATS)
     tokens, experts = rows.shape
@@ -40,6 +43,13 @@ def router_scores(logits: Tensor, bias: Tensor | None) -> Tensor:
     if out.numel():
         OP.dispatch(rows, dense(bias), out, tokens=tokens, experts=experts, dtype=FLOAT_NAMES[rows.dtype])
     return out if rows is logits else out.view(logits.shape)
+
+
+_node = opaque(
+    "router_scores(Tensor logits, Tensor? bias) -> Tensor",
+    router_scores,
+    lambda logits, _: logits.new_empty(logits.shape, dtype=torch.float32),
+)
 
 
 def scores_of(logits: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -20,6 +20,7 @@ from kernelpick.kernels.ops.router_scores import scores_of
 from kernelpick.kernels.ops.router_topk.variants import DEFAULTS, VARIANTS, Policy, eligible_scores, group_merits, route
 from kernelpick.kernels.selection import MAX_TOP_K
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import empty_routing, is_traced, opaque
 
 __all__ = ["router_topk"]
 
@@ -50,6 +51,8 @@ def router_topk(
             the sum of its two best, or with no bias its best.
         renormalize: Divides the chosen sigmoids by their sum, before they are multiplied by `scaling`.
     """
+    if is_traced():
+        return _node(logits, bias, top_k, groups, top_groups, renormalize, scaling)  # type: ignore[no-any-return]
     expect_tensor("logits", logits, ("tokens", "experts"), FLOATS)
     tokens, experts = logits.shape
     if bias is not None:
@@ -73,6 +76,14 @@ def router_topk(
             dtype=FLOAT_NAMES[logits.dtype],
         )  # fmt: skip
     return ids, weights
+
+
+_node = opaque(
+    "router_topk(Tensor logits, Tensor? bias, SymInt top_k, SymInt groups, SymInt top_groups, bool renormalize,"
+    " float scaling) -> (Tensor, Tensor)",
+    router_topk,
+    lambda logits, _, top_k, *rest: empty_routing(logits, top_k),
+)
 
 
 def _is_clear(logits: Tensor, bias: Tensor, policy: Policy, top_k: int) -> Tensor:

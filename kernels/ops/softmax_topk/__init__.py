@@ -17,6 +17,7 @@ from kernelpick.kernels.op import Op, Shape, Variant
 from kernelpick.kernels.ops.softmax_topk.device import route_token
 from kernelpick.kernels.selection import MAX_TOP_K, largest, power_of_two
 from kernelpick.kernels.tolerance import Tolerance
+from kernelpick.kernels.tracing import empty_routing, is_traced, opaque
 
 __all__ = ["softmax_topk"]
 
@@ -33,6 +34,8 @@ def softmax_topk(logits: Tensor, top_k: int, bias: Tensor | None = None) -> tupl
         logits: fp32, fp16 or bf16 `[tokens, experts]`.
         bias: `[experts]`, added in fp32.
     """
+    if is_traced():
+        return _node(logits, top_k, bias)  # type: ignore[no-any-return]
     expect_tensor("logits", logits, ("tokens", "experts"), FLOATS)
     tokens, experts = logits.shape
     expect_size("top_k", top_k, min(experts, MAX_TOP_K))
@@ -45,6 +48,13 @@ def softmax_topk(logits: Tensor, top_k: int, bias: Tensor | None = None) -> tupl
             tokens=tokens, experts=experts, top_k=top_k, dtype=FLOAT_NAMES[logits.dtype],
         )  # fmt: skip
     return ids, weights
+
+
+_node = opaque(
+    "softmax_topk(Tensor logits, SymInt top_k, Tensor? bias) -> (Tensor, Tensor)",
+    softmax_topk,
+    lambda logits, top_k, _: empty_routing(logits, top_k),
+)
 
 
 def _per_token(config: Mapping[str, Any], logits: Tensor, bias: Tensor | None, ids: Tensor, weights: Tensor) -> None:
