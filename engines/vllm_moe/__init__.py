@@ -1,0 +1,1 @@
+"""vLLM's own fused-MoE Triton kernel: tuning it, and giving vLLM the winners."""
