@@ -93,6 +93,14 @@ def _barred(
     }
 
 
+def safe_defaults(
+    snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, toolchain: Mapping[str, str]
+) -> list[Candidate]:
+    """The defaults that apply, best first, without those that were found unsafe in this family."""
+    barred = _barred(snapshot, spec, target, family_of(shape), toolchain)
+    return [default for default in spec.legal_defaults(shape, target) if default not in barred]
+
+
 def is_own(asked: Target, owner: Target) -> bool:
     """Whether winners measured on `owner` answer for `asked` as its own, rather than as borrowed."""
     if asked.arch != owner.arch:

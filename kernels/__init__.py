@@ -18,6 +18,7 @@ from kernelpick.kernels.op import Op, Variant
 from kernelpick.kernels.registry import builtin_exports as _builtin_exports
 from kernelpick.kernels.tolerance import Tolerance
 from kernelpick.kernels.updates import adopt_update, prepare_update, staged_update
+from kernelpick.kernels.warming import warm_up
 
 __all__ = [
     "Default",
@@ -35,6 +36,7 @@ __all__ = [
     "staged_update",
     "target_name",
     "use_resolver",
+    "warm_up",
     "workspace",
 ]
 

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from kernelpick.core.choice import Choice
 from kernelpick.core.family_choice import FamilyChoice
+from kernelpick.core.lookup import safe_defaults
 from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.values import spell
+from kernelpick.core.summary import summary
+from kernelpick.core.target import Target
+from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.kernels import hardware
+from kernelpick.kernels.calls import Call
+from kernelpick.kernels.fallback import Fallback
 from kernelpick.kernels.launch import Recording, current_device, triton
 from kernelpick.resolver import Resolver
 from kernelpick.resolver.tally import Counter, Question
@@ -24,40 +32,9 @@ MAX_CACHED = 2**14
 _OWNER = "dispatch"
 _IS_HIP = torch.version.hip is not None
 _Tensor = torch.Tensor
+_log = logging.getLogger("kernelpick")
 # A profiler adds to this list, and hears only of launches that go through Triton's JIT.
 _LAUNCH_HOOKS: list[Any] = getattr(triton.knobs.runtime.launch_enter_hook, "calls", []) if triton else []
-
-
-class Placeholder(NamedTuple):
-    """All that a compiler sees of a tensor."""
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    misalignment: int
-    storage_bytes: int
-
-
-class Call(NamedTuple):
-    """A call without its tensors, from which its kernels can be compiled again."""
-
-    op: Op
-    device: int
-    shape: Mapping[str, Any]
-    arguments: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, op: Op, device: int, shape: Mapping[str, Any], arguments: tuple[Any, ...]) -> Call:
-        described = (
-            Placeholder(tuple(a.shape), a.stride(), a.dtype, a.data_ptr() & 15, a.untyped_storage().size())
-            if isinstance(a, _Tensor)
-            else a
-            for a in arguments
-        )
-        return cls(op, device, shape, tuple(described))
-
-    def question(self, resolver: Resolver) -> Question:
-        return resolver._question(self.op.name, tokens=None, family=dict(self.shape), **_asker(self.device))
 
 
 class _Decision(NamedTuple):
@@ -76,7 +53,10 @@ class Dispatcher:
         self.calls: dict[tuple[Any, ...], Call] = {}
         self.prepared: tuple[Snapshot, set[tuple[Any, ...]]] | None = None
         self._resolver = resolver and self._attach(resolver)
+        self.warmed_tokens = 0
+        self.fallback = Fallback()
         self._described: set[Op] = set()
+        self._announced: set[Target] = set()
         self.lock = threading.Lock()
 
     def _attach(self, resolver: Resolver) -> Resolver:
@@ -108,17 +88,36 @@ class Dispatcher:
         # Taken first, so that a decision from before an update never lands among those after it.
         decisions = self.decisions
         resolver, call = self.resolver(op), Call.of(op, device, shape, arguments)
-        question = call.question(resolver)
-        choice = resolver._lookup(resolver._snapshot, question)
-        run, config, recording = op.runs[choice.variant], choice.config, None
-        if device >= 0 and choice.variant in op.replayable:
-            tensors = [argument for argument in arguments if isinstance(argument, _Tensor)]
-            recording = Recording.of(lambda: run(config, *arguments), tensors)
-        else:
-            run(config, *arguments)
+        self.announce(device)
+
+        def launch(candidate: Candidate) -> Recording | None:
+            run = functools.partial(op.runs[candidate.variant], candidate.config, *arguments)
+            if device >= 0 and candidate.variant in op.replayable:
+                return Recording.of(run, [argument for argument in arguments if isinstance(argument, _Tensor)])
+            run()
+            return None
+
+        question, choice, candidates = self.options(resolver._snapshot, call)
+        ran, recording = self.fallback.attempt(call, candidates, launch)
         counter = resolver._counter(_OWNER, question, choice)
+        counter.hit &= ran == candidates[0]
         counter.n += 1
-        decisions[key], self.calls[key] = _Decision(run, config, recording, counter), call
+        decisions[key], self.calls[key] = _Decision(op.runs[ran.variant], ran.config, recording, counter), call
+
+    def options(self, snapshot: Snapshot, call: Call) -> tuple[Question, Choice, list[Candidate]]:
+        """A call's lookup, its choice, and what to try: that choice and then the defaults."""
+        resolver, target = self.resolver(call.op), hardware.target_of(call.device)
+        question = resolver._question(call.op.name, tokens=None, family=dict(call.shape), **_asker(call.device))
+        choice = resolver._lookup(snapshot, question)
+        defaults = safe_defaults(snapshot, call.op.spec, target, question.shape, question.toolchain)
+        return question, choice, [Candidate(choice.variant, Values(choice.config)), *defaults]
+
+    def announce(self, device: int) -> None:
+        """One line for each target, at its first call."""
+        if (target := hardware.target_of(device)) not in self._announced:
+            self._announced.add(target)
+            if _log.isEnabledFor(logging.INFO):
+                _log.info("kernelpick: %s", summary(self.resolver()._snapshot, target, hardware.toolchain_for(target)))
 
 
 _dispatcher = Dispatcher(None)

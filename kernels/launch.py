@@ -75,7 +75,8 @@ class Kernel:
             raise KernelpickError("this kernel needs Triton, which is not installed; run `kernelpick doctor`")
         if getattr(_thread, "compiling_only", False):
             # Asking for the launcher builds it, and loads the binary onto the device.
-            _ = self._jit.run(*args, grid=grid, warmup=True, **constants).run
+            if (compiled := self._jit.run(*args, grid=grid, warmup=True, **constants)) is not None:
+                _ = compiled.run
             return
         compiled = self._jit[grid](*args, **constants)
         if recording := getattr(_thread, "recording", None):

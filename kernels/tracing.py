@@ -12,7 +12,7 @@ import torch
 
 # Unlike `is_compiling`, it stays false for a thread that serves while another compiles.
 is_traced: Callable[[], bool] = torch.compiler.is_dynamo_compiling
-_library = torch.library.Library("kernelpick", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("kernelpick", "FRAGMENT")
 
 
 def opaque(schema: str, run: Callable[..., Any], outputs: Callable[..., Any] = lambda *_: None) -> Any:

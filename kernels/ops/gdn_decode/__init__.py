@@ -111,7 +111,7 @@ def gdn_decode(
 
 
 def _decode(*arguments: Any) -> None:
-    gdn_decode(*(*arguments[:-2], None, *arguments[-2:]))
+    gdn_decode(*arguments[:-2], read_indices=arguments[-2], write_indices=arguments[-1])  # type: ignore[misc]
 
 
 _node = opaque(
