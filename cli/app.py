@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli import doctor, lookups, report, screen, serve, snapshots, transfer, tune
+from kernelpick.cli import doctor, lookups, plan, report, screen, serve, snapshots, transfer, tune
 from kernelpick.cli.common import note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
@@ -17,6 +17,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (
     doctor.doctor,
     lookups.ops,
+    plan.plan,
     tune.tune,
     tune.revalidate,
     screen.screen,

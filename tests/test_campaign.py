@@ -7,8 +7,8 @@ from kernelpick.core.snapshot import shipped
 from kernelpick.core.target import CPU
 from kernelpick.kernels.registry import builtin_ops
 from kernelpick.tuner.campaign import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload, parse_duration
+from kernelpick.tuner.limits import MAX_BYTES
 from kernelpick.tuner.plan import plan_families
-from kernelpick.tuner.yaml_file import MAX_BYTES
 from tests.toy import TOY
 
 GOOD = """\

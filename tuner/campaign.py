@@ -14,11 +14,11 @@ from pydantic import BeforeValidator, Field
 from kernelpick.core import validation
 from kernelpick.core.errors import InputError, show
 from kernelpick.core.fields import MAX_SIZE
-from kernelpick.tuner.yaml_file import MAX_BYTES, read_yaml
+from kernelpick.tuner.limits import MAX_BYTES, MAX_NAME
+from kernelpick.tuner.limits import MAX_SIZES as MAX_SIZES
+from kernelpick.tuner.limits import MAX_WORKLOADS as MAX_WORKLOADS
+from kernelpick.tuner.yaml_file import read_yaml
 
-MAX_WORKLOADS = 1000
-MAX_SIZES = 256
-MAX_NAME = 200
 _MAX_SECONDS = 30 * 86400
 _UNITS_S = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|sec|s|min|m|h) ?")

@@ -8,10 +8,9 @@ from typing import Any
 import yaml
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.tuner.limits import MAX_BYTES, MAX_NODES
 
-MAX_BYTES = 2**20
 MAX_DEPTH = 16
-MAX_NODES = 100_000
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,0 +1,1 @@
+"""Campaigns from models' configs, and from other projects' lists of shapes."""

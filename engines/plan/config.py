@@ -1,0 +1,122 @@
+"""A Hugging Face `config.json`, read by what its keys mean. Several names for one thing must agree."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from kernelpick.core.errors import InputError, show
+
+MAX_LAYERS = 4096
+_MAX_SIZE = 2**24
+# What a size that shapes a layer is called. One that nothing has read is reported.
+_SHAPING = re.compile(r"expert|moe|mamba|ssm|latent|lora_rank|heads|head_dim|intermediate|ffn|_layer_(period|step)")
+_SCALAR = re.compile(r"scal|factor|coef|limit|theta")
+T = TypeVar("T")
+
+
+class Config:
+    """Each getter takes all the names that a key goes by. Null is the same as absent."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._prefix = prefix
+        self._values: dict[str, Any] = {}
+        self._read: set[str] = set()
+        for spelled, value in values.items():
+            key = spelled.strip().lower()
+            if key in self._values:
+                raise InputError(f"{show(prefix + key)} is given twice; keep one")
+            if value is not None:
+                self._values[key] = value
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def _get(self, names: tuple[str, ...], convert: Callable[[Any], T | None], valid: str) -> T | None:
+        self._read.update(names)
+        found: dict[str, T] = {}
+        for name in filter(self.__contains__, names):
+            if (value := convert(self._values[name])) is None:
+                raise InputError(f"{self._prefix}{name} must be {valid}, got {show(self._values[name])}")
+            found[name] = value
+        first = next(iter(found.values()), None)
+        if any(value != first for value in found.values()):
+            pairs = " and ".join(f"{self._prefix}{name} is {show(value)}" for name, value in found.items())
+            raise InputError(f"{pairs}, but they name the same thing. Keep the right one")
+        return first
+
+    def size(self, *names: str) -> int:
+        """Zero if it is absent."""
+        return self._get(names, _size, f"a whole number from 0 to {_MAX_SIZE}") or 0
+
+    def need(self, *names: str) -> int:
+        if size := self.size(*names):
+            return size
+        others = f" (or {', '.join(names[1:])})" if names[1:] else ""
+        raise InputError(f"{self._prefix}{names[0]}{others} is missing or 0; add it")
+
+    def number(self, *names: str) -> float | None:
+        return self._get(names, _number, "a number")
+
+    def flag(self, *names: str) -> bool | None:
+        return self._get(names, _flag, "true or false")
+
+    def word(self, *names: str) -> str | None:
+        return self._get(names, _word, "a name")
+
+    def words(self, *names: str) -> list[str] | None:
+        return self._get(names, lambda value: _each(_word, value), "a list of names")
+
+    def sizes(self, *names: str) -> list[int] | None:
+        return self._get(names, lambda value: _each(_size, value), "a list of whole numbers")
+
+    def numbers(self, *names: str) -> list[float] | None:
+        """A null among them is 0."""
+        return self._get(names, lambda value: _each(lambda item: _number(item or 0), value), "a list of numbers")
+
+    def section(self, *names: str) -> Config | None:
+        values = self._get(names, lambda value: value if isinstance(value, dict) else None, "an object")
+        return Config(values, f"{self._prefix}{next(filter(self.__contains__, names))}.") if values else None
+
+    def ignore(self, *names: str) -> None:
+        self._read.update(names)
+
+    def unread(self) -> list[str]:
+        return [
+            self._prefix + key[:80]
+            for key, value in self._values.items()
+            if key not in self._read and _SHAPING.search(key) and not _SCALAR.search(key) and (_size(value) or 0) > 1
+        ]
+
+
+def _size(value: Any) -> int | None:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value.strip()):
+        value = int(value)
+    is_whole = type(value) in (int, float) and 0 <= value <= _MAX_SIZE and value == int(value)
+    return int(value) if is_whole else None
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]{1,20})?", value.strip()):
+        value = float(value)
+    return float(value) if type(value) in (int, float) and abs(value) < 1e38 else None
+
+
+def _flag(value: Any) -> bool | None:
+    return {"true": True, "1": True, "false": False, "0": False}.get(_word(str(value)) or "")
+
+
+def _word(value: Any) -> str | None:
+    return value.strip().lower() if isinstance(value, str) else None
+
+
+def _each(convert: Callable[[Any], T | None], value: Any) -> list[T] | None:
+    """Of a list, or of text with commas. Anything else is a list of one."""
+    if isinstance(value, str):
+        value = [value] if value.startswith("re:") else [item for item in value.split(",") if item.strip()]
+    items = [convert(item) for item in (value if isinstance(value, list) else [value])]
+    return None if None in items else [item for item in items if item is not None]
