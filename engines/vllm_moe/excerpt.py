@@ -1,0 +1,126 @@
+"""Running single functions of the installed vLLM from its source files, without importing it.
+
+Importing vLLM's MoE module takes seconds in each compiling child, needs its compiled extensions, and switches
+Triton off where there is no GPU. So a function is compiled alone, unchanged, with the definitions that it names.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import builtins
+import dis
+import functools
+import importlib.util
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+PACKAGE = "vllm"
+MOE = "vllm.model_executor.layers.fused_moe.fused_moe"
+
+
+def installed() -> Path | None:
+    """The folder of the `vllm` that an import would find, if it has the MoE kernel's file."""
+    try:
+        spec = importlib.util.find_spec(PACKAGE)
+    except (ImportError, ValueError):
+        return None
+    folders = map(Path, spec.submodule_search_locations or ()) if spec else ()
+    return next((folder for folder in folders if _file(folder, MOE).is_file()), None)
+
+
+class Excerpt:
+    """`given` holds stand-ins by name, which take the place of whatever vLLM imports under that name."""
+
+    def __init__(self, root: Path, given: Mapping[str, Any]) -> None:
+        self._root, self._given = root, given
+        self._scopes: dict[str, dict[str, Any]] = {}
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that were needed so far."""
+        return [_file(self._root, module) for module in self._scopes]
+
+    def scope(self, module: str) -> dict[str, Any]:
+        """The module's globals, as far as they were needed."""
+        if module not in self._scopes:
+            self._scopes[module] = {
+                "__name__": module,
+                "__file__": str(_file(self._root, module)),
+                "__builtins__": vars(builtins) | {"__import__": self._import},
+            }
+        return self._scopes[module]
+
+    def get(self, module: str, name: str) -> Any:
+        if name in self._given:
+            return self._given[name]
+        self._define(module, name)
+        if name not in (scope := self.scope(module)):
+            raise ImportError(f"{scope['__file__']} does not define {name}")
+        return scope[name]
+
+    def _define(self, module: str, name: str) -> None:
+        scope = self.scope(module)
+        if name in scope:
+            return
+        if name in self._given:
+            scope[name] = self._given[name]
+        elif statement := _definitions(_file(self._root, module)).get(name):
+            # With the file's own name and lines, since Triton reads a kernel's text from there.
+            code = compile(ast.Module([statement], []), scope["__file__"], "exec", __future__.annotations.compiler_flag)
+            scope[name] = None  # It may name itself.
+            try:
+                for needed in _globals_read(code):
+                    self._define(module, needed)
+            finally:
+                del scope[name]
+            exec(code, scope)
+
+    def _import(self, module: str, scope: Any = None, local: Any = None, names: Sequence[str] = (), up: int = 0) -> Any:
+        if up:
+            module = importlib.util.resolve_name("." * up + module, _package_of(scope))
+        if module.partition(".")[0] != PACKAGE:
+            return builtins.__import__(module, scope, local, names)
+        if not names:
+            raise ImportError(f"{scope['__file__']} needs all of {module}")
+        return SimpleNamespace(**{name: self.get(module, name) for name in names})
+
+
+def _package_of(scope: Mapping[str, Any]) -> str:
+    module: str = scope["__name__"]
+    return module if scope["__file__"].endswith("__init__.py") else module.rpartition(".")[0]
+
+
+def _file(root: Path, module: str) -> Path:
+    path = root.joinpath(*module.split(".")[1:])
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+@functools.cache
+def _definitions(file: Path) -> dict[str, ast.stmt]:
+    """The top-level statement that binds each name. An import is cut down to that name."""
+    found: dict[str, ast.stmt] = {}
+    for node in ast.parse(file.read_bytes(), str(file)).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found[node.name] = node
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            found |= {target.id: node for target in targets if isinstance(target, ast.Name)}
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                one = (
+                    ast.Import([alias])
+                    if isinstance(node, ast.Import)
+                    else ast.ImportFrom(node.module, [alias], node.level)
+                )
+                found[alias.asname or alias.name.partition(".")[0]] = ast.copy_location(one, node)
+    return found
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)
