@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any
 
 from kernelpick.core import visibility
 from kernelpick.core.identity import identify, last_level_cache_bytes
+from kernelpick.core.needs import missing
+from kernelpick.core.target import parse_target
 
 _ROCM_TORCH = "use a rocm/pytorch image, or torch from https://download.pytorch.org/whl/ for your ROCm version"
 _VARIABLES = (visibility.ROCR, visibility.HIP, visibility.CUDA, "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET")
@@ -21,7 +23,10 @@ _AMD_ACCELERATOR = ("0x1002", "0x1200")  # PCI vendor and class. A desktop's dis
 
 @dataclass
 class Facts:
-    """`torch_error` and `triton_error` say why an import failed. `kfd` is `absent`, `denied` or `ok`."""
+    """`torch_error` and `triton_error` say why an import failed. `kfd` is `absent`, `denied` or `ok`.
+
+    `left_out` has, for each module that is not installed, the variants that these devices could run with it.
+    """
 
     kernelpick: str = ""
     python: str = ""
@@ -38,6 +43,7 @@ class Facts:
     environment: Mapping[str, str] = field(default_factory=dict)
     devices: list[dict[str, Any]] = field(default_factory=list)
     device_error: str | None = None
+    left_out: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,19 @@ def gather() -> Facts:
         ]
     except Exception as error:  # noqa: BLE001
         facts.device_error = str(error).partition("\n")[0]
+    facts.left_out = left_out({gpu["target"] for gpu in facts.devices})
     return facts
+
+
+def left_out(targets: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, dict[str, None]] = {}
+    for target in sorted(targets):
+        from kernelpick.kernels.registry import builtin_ops
+
+        for name, op in builtin_ops().items():
+            for variant, module in missing(op.spec, parse_target(target).facts).items():
+                found.setdefault(module, {})[f"{name}'s {variant}"] = None
+    return {module: list(variants) for module, variants in found.items()}
 
 
 def _describe(index: int) -> dict[str, Any]:
@@ -130,6 +148,10 @@ def diagnose(facts: Facts) -> list[Problem]:
                     "there is no GPU, so campaigns run on target cpu", "`kernelpick screen` compiles for one", False
                 )
             )
+    if facts.left_out:
+        lacks = "; ".join(f"{', '.join(variants)} (no {module})" for module, variants in facts.left_out.items())
+        fix = "to time winners against AITER, install it from https://github.com/ROCm/aiter; PyPI's aiter is unrelated"
+        problems.append(Problem(f"tuning leaves out {lacks}", fix, False))
     return [*problems, *_toolchain(facts, is_amd, has_gpu)]
 
 

@@ -51,6 +51,9 @@ def selftest(
     samples: Annotated[
         int, typer.Option(min=1, help="Configs to draw for each variant and shape, besides defaults.")
     ] = 2,
+    timeout: Annotated[
+        int, typer.Option(min=1, max=86400, help="The most seconds for one check. AITER's first calls may need more.")
+    ] = 120,
     devices: Devices = None,
     modules: Modules = None,
     as_json: Json = False,
@@ -62,7 +65,9 @@ def selftest(
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise InputError(f"cannot write {output}: name a file in an existing folder with -o")
     with progress_bar() as show:
-        report = checker.selftest(modules or (), devices, samples, lambda n, of: show(n / of, f"{n} of {of} checked"))
+        report = checker.selftest(
+            modules or (), devices, samples, lambda n, of: show(n / of, f"{n} of {of} checked"), timeout
+        )
     report["machine"] = _machine_report()
     write_file(output, json.dumps(report, indent=1) + "\n")
     if as_json:

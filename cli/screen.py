@@ -12,6 +12,7 @@ from kernelpick.cli.common import Db, Json, Modules, console, database, note, pr
 from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune import Budget, CampaignFile, read_campaign
 from kernelpick.core.errors import InputError
+from kernelpick.core.needs import missing
 from kernelpick.core.target import parse_target
 from kernelpick.core.values import spell
 
@@ -37,17 +38,20 @@ def screen(
     require("tuner")
     from kernelpick.store import Store
     from kernelpick.tuner import screening
+    from kernelpick.tuner.peers import installed_only
     from kernelpick.tuner.plan import plan_families
 
     gpu, campaign = parse_target(target), read_campaign(campaign_file, budget)
     with screening.screener(gpu, modules or (), campaign.timeout_s) as tools:
-        plans = plan_families(campaign, tools.ops, tools.target)
+        plans = [installed_only(plan, plan.spec, gpu) for plan in plan_families(campaign, tools.ops, gpu)]
         first = plans[0]
         one, tokens = first.spec.default(first.shape(first.sizes[0]), gpu), first.sizes[0]
         if candidate is not None:
             one, tokens = screening.read_candidate(candidate, first, gpu)
         if (asm or candidate) and not first.spec.variants[one.variant].compiles:
             raise InputError(f"{one.variant} has no Triton kernel to compile; name another variant with --candidate")
+        if (asm or candidate) and (module := missing(first.spec).get(one.variant)):
+            raise InputError(f"{one.variant} needs {module}, which is not installed; install it, or name another")
         if asm:
             text = tools.builder.ask("assembly", first.spec.name, one, [first.shape(tokens)])
             if as_json:

@@ -11,6 +11,7 @@ import torch
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.fields import Field
+from kernelpick.core.needs import note_need
 from kernelpick.core.spec import Default, OpSpec, Param, VariantSpec
 from kernelpick.core.values import Value
 from kernelpick.kernels.dispatch import dispatch
@@ -33,8 +34,8 @@ class Variant:
         search: A rule that narrows which legal configs are worth measuring.
         replayable: Promises that `run` does nothing but launch `@kernel`s on its arguments and on `workspace`
             tensors. Dispatch then replays those launches, at half the host time.
-        needs: The import name of a package that `run` imports when it is called, such as `aiter`. Where that is not
-            installed, the variant is not measured. Where it is, every winner is timed against the variant.
+        needs: The import name of a module that `run` imports when it is called, such as `aiter.fused_moe`. Where that
+            is not installed, the variant is not measured. Where it is, every winner is timed against the variant.
     """
 
     name: str
@@ -48,7 +49,10 @@ class Variant:
     def describe(self) -> VariantSpec:
         source, compiles = source_of(self.run)
         params = {name: p if isinstance(p, Param) else Param(list(p)) for name, p in self.space.items()}
-        return VariantSpec(self.name, source, params, self.supports, self.search, compiles)
+        spec = VariantSpec(self.name, source, params, self.supports, self.search, compiles)
+        if self.needs:
+            note_need(spec, self.needs)
+        return spec
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ def test_the_examples_reach_every_default_that_compiles(op):
         assert not variant.compiles or any((t, variant.complete(default.config, t)) in reached for t in targets), (
             default
         )
-    for target in targets[:2]:
+    for target in targets[:2] if op.name != "moe_experts" else ():  # That one runs other ops.
         assert any(spec.variants[candidate.variant].compiles for t, candidate in reached if t == target), target
 
 

@@ -37,7 +37,8 @@ def test_amd_gets_compiled_defaults_and_never_a_time(op, target):
     resolver = Resolver()
     for shape in shipped().ops[op].examples:
         choice = resolver.resolve(op, target=target, **shape)
-        evidence = "none" if shape.get("layout", "").startswith("planes") else "compiled"  # Those are Hopper's.
+        # Those layouts are Hopper's, and `moe_experts` has no kernel of its own.
+        evidence = "none" if shape.get("layout", "").startswith("planes") or op == "moe_experts" else "compiled"
         assert (choice.match, choice.evidence, choice.latency_us) == ("default", evidence, None)
         has_kpack = "kpack" in shipped().ops[op].variants[choice.variant].params
         assert ("kpack" in choice.config) == (has_kpack and target not in ("gfx950", "mi355x"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 import uuid
@@ -16,6 +17,7 @@ from kernelpick.core.values import Candidate, Values
 from kernelpick.tuner.builder import Builder
 from kernelpick.tuner.judge import Heat
 from kernelpick.tuner.ledger import Ledger
+from kernelpick.tuner.peers import TUNE_REMEDY, Peers, advised, installed_only
 from kernelpick.tuner.plan import FamilyPlan
 from kernelpick.tuner.process import OutOfTime, SetupError
 from kernelpick.tuner.runner import Runner
@@ -39,8 +41,12 @@ class Bench:
         builder: Builder,
         tick: Callable[[Bench], None],
     ) -> None:
-        self.plan, self.ledger, self.builder = plan, ledger, builder
+        self.ledger, self.builder = ledger, builder
         self.target = ledger.subject.target
+        # As this device's own worker describes the op: the nodes of a cluster need not have the same packages.
+        self._spec = runner.machine.ops.get(plan.spec.name, plan.spec)
+        self.plan = installed_only(plan, self._spec, self.target)
+        self._peers = Peers(self.plan, self._spec, ledger)
         self.deadline = math.inf
         self.skipped: dict[int, str] = {}
         # At each size, the bytes of weights that a call reads, and the time of a plain read of as many.
@@ -55,7 +61,7 @@ class Bench:
 
     def is_legal(self, candidate: Candidate, tokens: int) -> bool:
         objection = self.plan.spec.objection(candidate, self.plan.shape(tokens), self.target)
-        return objection is None and candidate not in self.ledger.failures
+        return objection is None and candidate not in self.ledger.failures and candidate.variant not in self._peers.out
 
     def defaults(self, tokens: int) -> list[Candidate]:
         """The first is the default, and the last is PyTorch."""
@@ -69,11 +75,11 @@ class Bench:
         return Candidate(choice.variant, Values(choice.config))
 
     def standing(self, tokens: int) -> list[Candidate]:
-        """Those that any winner is timed against: the incumbent, the default and PyTorch, in that order."""
+        """Those that any winner is timed against: the incumbent, the default, PyTorch and the peers, in that order."""
         if tokens not in self._standing:
             defaults = self.defaults(tokens)
             self._standing[tokens] = list(dict.fromkeys([self.incumbent(tokens), defaults[0], defaults[-1]]))
-        return self._standing[tokens]
+        return list(dict.fromkeys([*self._standing[tokens], *self._peers.champions(tokens, self.is_legal)]))
 
     def is_far_behind(self, candidate: Candidate, tokens: int) -> bool:
         trial = self.ledger.timed[tokens].get(candidate)
@@ -121,14 +127,13 @@ class Bench:
         try:
             for tokens in missing:
                 self._check_time()
-                hopeless_us = slack * self.ledger.best_us(tokens)
                 try:
-                    trial = self._runner.trial(
-                        self.plan.spec.name, candidate, self.plan.shape(tokens), hopeless_us, self.deadline
-                    )
+                    trial = self._trial(candidate, tokens, slack * self.ledger.best_us(tokens))
                 except SetupError as error:
                     self.skipped[tokens] = f"its inputs or reference could not be made: {error}"
                     continue
+                if trial is None:
+                    break
                 trials.append(replace(trial, stage="search" if tokens == proposed_for else "extra"))
                 if trial.status != "ok":
                     break
@@ -136,9 +141,20 @@ class Bench:
             self.ledger.record(trials)
             self._tick(self)
 
+    def _trial(self, candidate: Candidate, tokens: int, hopeless_us: float) -> Trial | None:
+        run = functools.partial(
+            self._runner.trial, self.plan.spec.name, candidate, self.plan.shape(tokens), hopeless_us
+        )
+        if self._peers.is_unstarted(candidate) and candidate != self.incumbent(tokens):
+            return self._peers.first_trial(candidate, run, self.deadline)
+        return advised(run(self.deadline), self._spec, TUNE_REMEDY)
+
     def heat(self, tokens: int, entrants: Iterable[Candidate], rounds: int) -> Heat:
         """Interleaved samples of the entrants that are legal at this size and pass the checks."""
-        legal = [c for c in dict.fromkeys(entrants) if self.is_legal(c, tokens) and tokens not in self.skipped]
+        entrants = dict.fromkeys(entrants)
+        for peer in filter(self._peers.is_unstarted, entrants):
+            self.measure(peer, [tokens])  # On its own, so that a long build does not take the heat with it.
+        legal = [c for c in entrants if self.is_legal(c, tokens) and tokens not in self.skipped]
         heat = self.ledger.heat_with(tokens, legal, rounds) if legal else {}
         if heat is None:
             for candidate in legal:
@@ -150,7 +166,7 @@ class Bench:
             except SetupError as error:
                 self.skipped[tokens] = f"its inputs or reference could not be made: {error}"
                 return {}
-            name = uuid.uuid4().hex
+            name, trials = uuid.uuid4().hex, [advised(trial, self._spec, TUNE_REMEDY) for trial in trials]
             self.ledger.record([replace(trial, stage="final", heat=name) for trial in trials])
             self._tick(self)
             heat = {trial.candidate: trial.samples_us for trial in trials if trial.status == "ok"}

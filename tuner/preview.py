@@ -13,6 +13,7 @@ from kernelpick.tuner.campaign import Campaign
 from kernelpick.tuner.fleet import open_fleet
 from kernelpick.tuner.hints import gather_hints
 from kernelpick.tuner.ledger import Ledger
+from kernelpick.tuner.peers import installed_only
 from kernelpick.tuner.plan import plan_families
 from kernelpick.tuner.space import FamilySpace, warn_if_empty
 
@@ -23,7 +24,11 @@ def preview(
     """For each size: its candidates, how many are measured or known to fail, and how many are new."""
     with open_fleet(modules, devices, ray, campaign.timeout_s) as fleet:
         machines = fleet.machines
-    plans = [(machine, plan) for machine in machines for plan in plan_families(campaign, machine.ops, machine.target)]
+    plans = [
+        (machine, installed_only(plan, plan.spec, machine.target))
+        for machine in machines
+        for plan in plan_families(campaign, machine.ops, machine.target)
+    ]
     families = []
     with Store.if_present(db) or contextlib.nullcontext() as store:
         served = store.compose() if store else shipped()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.core.needs import missing
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import Target
 from kernelpick.core.trial import Build
@@ -88,7 +89,8 @@ def candidates_of(plan: FamilyPlan, target: Target, seed: int) -> dict[Candidate
     turns = itertools.zip_longest(*([row for row in shuffled if row[0] == variant] for variant in plan.variants))
     for row in filter(None, itertools.chain.from_iterable(turns)):
         found.setdefault(space.candidate(row), rows[row])
-    return {candidate: tokens for candidate, tokens in found.items() if plan.spec.variants[candidate.variant].compiles}
+    compiled = {name for name, variant in plan.spec.variants.items() if variant.compiles} - missing(plan.spec).keys()
+    return {candidate: tokens for candidate, tokens in found.items() if candidate.variant in compiled}
 
 
 def screen(

@@ -9,21 +9,24 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kernelpick.core.needs import missing
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import Target
 from kernelpick.core.values import Candidate, Values
 from kernelpick.tuner.fleet import Worker, open_fleet
+from kernelpick.tuner.peers import advised
 from kernelpick.tuner.plan import FamilyPlan
 from kernelpick.tuner.process import SetupError
 from kernelpick.tuner.space import FamilySpace
 
 _TIMEOUT_S = 120.0
+_REMEDY = "run selftest again with --timeout 1800"
 # `too_large` is a config that the tuner would drop unlaunched, which says nothing against its variant.
 PASSING = ("ok", "too_large", "skipped")
 
 
 def sample_candidates(spec: OpSpec, shape: Values, target: Target, each: int) -> list[Candidate]:
-    """The shape's defaults, and a seeded sample of each variant's search space."""
+    """The shape's defaults, and a seeded sample of each variant's search space, without those that lack a module."""
     family = Values({name: value for name, value in shape.items() if name != "tokens"})
     space = FamilySpace(FamilyPlan(spec, family, sorted(spec.variants), {}), target, 0)
     rows = space.at(shape["tokens"]).rows
@@ -31,14 +34,19 @@ def sample_candidates(spec: OpSpec, shape: Values, target: Target, each: int) ->
     for variant in sorted(spec.variants):
         own = [row for row in rows if row[0] == variant]
         found += map(space.candidate, random.Random(str(shape)).sample(own, min(len(own), each)))
-    return list(dict.fromkeys(found))
+    absent = missing(spec)
+    return [candidate for candidate in dict.fromkeys(found) if candidate.variant not in absent]
 
 
 def selftest(
-    modules: Sequence[str], devices: str | None, each: int, progress: Callable[[int, int], None]
+    modules: Sequence[str],
+    devices: str | None,
+    each: int,
+    progress: Callable[[int, int], None],
+    timeout_s: float = _TIMEOUT_S,
 ) -> dict[str, Any]:
     """Each device runs every check, since one faulty GPU among several is among the things to find."""
-    with open_fleet(modules, devices, None, _TIMEOUT_S) as fleet:
+    with open_fleet(modules, devices, None, timeout_s) as fleet:
         jobs = [_jobs(worker, each) for worker in fleet.workers]
         showing, done = threading.Lock(), 0
 
@@ -84,6 +92,7 @@ def _check(
         if build.status == "ok":
             try:
                 (trial,) = worker.runner.heat(spec.name, [candidate], shape, 0, math.inf)
+                trial = advised(trial, spec, _REMEDY)
                 outcome = {"status": trial.status, "detail": trial.detail, "errors": trial.errors}
             except SetupError as error:
                 outcome = {"status": "error", "detail": f"its inputs or reference could not be made: {error}"}
@@ -94,6 +103,8 @@ def _check(
     tried = {(check["op"], check["variant"]) for check in checks}
     for name, spec in sorted(machine.ops.items()):
         why = f"supports none of the op's examples on {machine.target}" if spec.examples else "the op lists no examples"
-        untried = (variant for variant in sorted(spec.variants) if (name, variant) not in tried)
-        checks += ({"op": name, "variant": variant, "status": "skipped", "detail": why} for variant in untried)
+        absent = missing(spec, machine.target.facts)
+        for variant in (variant for variant in sorted(spec.variants) if (name, variant) not in tried):
+            detail = f"needs {absent[variant]}, which is not installed" if variant in absent else why
+            checks.append({"op": name, "variant": variant, "status": "skipped", "detail": detail})
     return [check | {"device": worker.name} for check in checks]

@@ -8,6 +8,7 @@ from torch.nn.functional import softplus
 
 from kernelpick.core.spec import Default, Param
 from kernelpick.kernels import pointwise
+from kernelpick.kernels.aiter import gdn
 from kernelpick.kernels.launch import cdiv
 from kernelpick.kernels.op import Variant
 from kernelpick.kernels.ops.gdn_decode.device import decode_rows
@@ -86,6 +87,7 @@ VARIANTS = [
         replayable=True,
     ),
     Variant("torch", _torch),
+    *gdn.VARIANTS,
 ]
 DEFAULTS = [
     # In this order a row of memory runs along V, so a program needs more of it for whole cache lines.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelpick.core.spec import Default, Param
 from kernelpick.kernels import matmul
+from kernelpick.kernels.aiter import dense
 from kernelpick.kernels.op import Variant
 
 Config = Mapping[str, Any]
@@ -68,6 +69,7 @@ VARIANTS = [
         },
         search="backend != 'cpu' or chunk == 0 or (upcast and chunk < n)",
     ),
+    *dense.GEMM,
 ]
 
 # Rows that are not aligned are loaded two bytes at a time, and then only a small tile fits in registers.

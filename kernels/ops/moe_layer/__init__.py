@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError
+from kernelpick.kernels.activation import limit_for
 from kernelpick.kernels.arguments import FLOATS, INDICES, expect_size, expect_tensor
 from kernelpick.kernels.experts.families import expect_weights
 from kernelpick.kernels.experts.routing import ROUTING
 from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
+from kernelpick.kernels.ops.moe_experts import is_whole, whole
 from kernelpick.kernels.ops.moe_sort import moe_sort
 from kernelpick.kernels.ops.moe_stage1 import check_stage1, moe_stage1
 from kernelpick.kernels.ops.moe_stage2 import DETERMINISTIC, moe_stage2
@@ -33,13 +35,27 @@ def moe_experts(
     limit: float | None = None,
     deterministic: bool = False,
     routing: str = "uniform",
+    padding: bool = True,
 ) -> Tensor:
-    """Sorts once and runs both stages, for tokens that are routed already. The arguments are the stages' own."""
-    check_stage1(x, gate_up, gate_up_bias, activation, limit, "gate_up")
+    """Sorts once and runs both stages, for tokens that are routed already. The other arguments are the stages' own.
+
+    Args:
+        padding: False promises that every id is an expert and that no token has one twice. That is not checked.
+            It lets AITER's `fused_moe` serve the call, where that won.
+    """
+    clamp = check_stage1(x, gate_up, gate_up_bias, activation, limit, "gate_up")
     _check_down(gate_up, down, down_bias, deterministic)
     expect_tensor("topk_ids", topk_ids, (len(x), "top_k"), INDICES, x.device)
     if topk_weights is not None:
         expect_tensor("topk_weights", topk_weights, topk_ids.shape, FLOATS, x.device)
+    if (
+        not (padding or deterministic)
+        and topk_weights is not None
+        and (gate_up_bias is None) == (down_bias is None)
+        and clamp == limit_for(activation, None)
+        and is_whole(gate_up, down, activation)
+    ):
+        return whole(x, gate_up, down, gate_up_bias, down_bias, topk_ids, topk_weights, activation, routing)
     sorting = moe_sort(topk_ids, gate_up.shape[0], routing=routing)
     a = moe_stage1(x, gate_up, topk_ids, gate_up_bias, sorting, activation=activation, limit=limit, routing=routing)
     return moe_stage2(a, down, topk_ids, topk_weights, down_bias, sorting, deterministic=deterministic, routing=routing)
@@ -77,7 +93,7 @@ def moe_layer(
     ids, weights = softmax_topk(router_projection(x, router_weight, round_to_bf16=False), top_k, router_bias)
     return moe_experts(
         x, gate_up, down, ids, weights, gate_up_bias=gate_up_bias, down_bias=down_bias,
-        activation=activation, limit=limit, deterministic=deterministic, routing=routing,
+        activation=activation, limit=limit, deterministic=deterministic, routing=routing, padding=False,
     )  # fmt: skip
 
 

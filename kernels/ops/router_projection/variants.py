@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 
 from kernelpick.core.spec import Default, Param
 from kernelpick.kernels import matmul
+from kernelpick.kernels.aiter import dense
 from kernelpick.kernels.launch import cdiv
 from kernelpick.kernels.op import Variant
 from kernelpick.kernels.ops.router_projection.device import project_rows, project_slices
@@ -139,6 +140,7 @@ VARIANTS = [
         supports="backend != 'cpu' or round_to_bf16 or upcast",
         search="backend != 'cpu' or chunk < experts",
     ),
+    *dense.ROUTER,
 ]
 
 # Rows that are not aligned are loaded two bytes at a time, and then only a small tile fits in registers.
