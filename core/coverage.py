@@ -10,6 +10,7 @@ from typing import Any
 from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError
 from kernelpick.core.fields import family_of
+from kernelpick.core.imported.answers import serves, table_for, winner_at
 from kernelpick.core.lookup import is_own, lookup
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import find_op
@@ -50,7 +51,7 @@ class Coverage:
         hits: The lookups that were hits when they were made.
         covered: Those that would be hits now.
         misses: The rest, most called first.
-        unused: The target's own winners that answer none of it.
+        unused: The target's own winners that answer none of it. Imported ops count only if it asked for them.
     """
 
     target: str
@@ -85,12 +86,18 @@ def coverage(snapshot: Snapshot, usages: Iterable[Usage]) -> list[Coverage]:
             misses[name].append(Miss(usage.op, usage.shape, usage.toolchain, usage.hits + usage.misses, match, reason))
 
     results = []
+    imported = {name for name, spec in snapshot.ops.items() if spec.imported}
     for name, own in by_target.items():
         lookups, target = sum(usage.hits + usage.misses for usage in own), parse_target(name)
+        asked = {usage.op for usage in own}
         unused = [
             Unused(p.subject.op, p.subject.family, p.subject.target.name, w.low, w.high, w.candidate.variant)
             for p in snapshot.promotions
-            if is_own(target, p.subject.target)
+            if (
+                p.subject.op in asked and serves(p.subject.target, target)
+                if p.subject.op in imported
+                else is_own(target, p.subject.target)
+            )
             for w in p.winners
             if id(w) not in used
         ]
@@ -102,7 +109,11 @@ def coverage(snapshot: Snapshot, usages: Iterable[Usage]) -> list[Coverage]:
 
 def _answering(snapshot: Snapshot, usage: Usage, choice: Choice) -> list[Winner]:
     """The winner behind a choice, as a list of one or none."""
-    tokens, family = usage.shape["tokens"], snapshot.ops[usage.op].family(family_of(usage.shape))
+    spec = snapshot.ops[usage.op]
+    tokens, family = usage.shape["tokens"], spec.family(family_of(usage.shape))
+    if spec.imported:
+        table = table_for(snapshot, spec, parse_target(usage.target), family, usage.toolchain)
+        return [found] if table and (found := winner_at(table, tokens)) else []
     alike = [
         (
             max(winner.low - tokens, tokens - winner.high, 0),

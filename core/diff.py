@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kernelpick.core.errors import InputError
+from kernelpick.core.imported.answers import winner_at
 from kernelpick.core.lookup import lookup
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
@@ -110,12 +111,18 @@ def diff(
     before, after = ({p.subject: p for p in reversed(snapshot.promotions)} for snapshot in (old, new))
     changes: list[Change] = []
     notes = list(_op_notes(old, new))
-    for subject in sorted({s for s in (*before, *after) if before.get(s) != after.get(s)}, key=describe):
+    imported = {name for snapshot in (old, new) for name, spec in snapshot.ops.items() if spec.imported}
+    # An import brings thousands of ranges. A family that only one side has is counted, not listed.
+    one_sided = {s for s in before.keys() ^ after.keys() if s.op in imported}
+    counts = Counter((s.op, "gains" if s in after else "loses") for s in one_sided)
+    notes += (f"op {op} {verb} the entries of {count} families" for (op, verb), count in sorted(counts.items()))
+    for subject in sorted({s for s in (*before, *after) if before.get(s) != after.get(s)} - one_sided, key=describe):
         was = _View(
             old, old.ops.get(subject.op) or new.ops.get(subject.op), before.get(subject, Promotion(subject, ()))
         )
         now = _View(new, new.ops.get(subject.op) or old.ops.get(subject.op), after.get(subject, Promotion(subject, ())))
-        found = list(_changes(was, now, _Timings(trials(subject), results(subject))))
+        timings = _Timings((), ()) if subject.op in imported else _Timings(trials(subject), results(subject))
+        found = list(_changes(was, now, timings))
         changes += found
         bars = set(was.promotion.barred), set(now.promotion.barred)
         notes += sorted(f"{describe(subject)}: {c} is now barred" for c, _ in bars[1] - bars[0])
@@ -148,7 +155,7 @@ class _View:
     _sides: dict[int, Side | None] = field(default_factory=dict)
 
     def winner(self, tokens: int) -> Winner | None:
-        return next((w for w in self.promotion.winners if w.low <= tokens <= w.high), None)
+        return winner_at(self.promotion, tokens)
 
     def winner_us(self, tokens: int) -> float | None:
         winner = self.winner(tokens)
@@ -161,7 +168,7 @@ class _View:
 
     def _side(self, tokens: int) -> Side | None:
         if winner := self.winner(tokens):
-            return Side(winner.candidate, winner.source, "winner")
+            return Side(winner.candidate, "" if self.spec and self.spec.imported else winner.source, "winner")
         if self.spec is None:
             return None
         subject = self.promotion.subject
@@ -235,7 +242,8 @@ class _Timings:
     def gain(self, was: _View, now: _View, tokens: int) -> Gain | None:
         """From the best evidence: one heat, else what each promotion recorded, else the search's quick timings."""
         old, new = was.side(tokens), now.side(tokens)
-        if old is None or new is None:
+        # Imported times were taken on unknown machines and stacks, so their ratio is no gain.
+        if old is None or new is None or (now.spec and now.spec.imported):
             return None
         keys = (old.candidate, old.source), (new.candidate, new.source)
         timed = [

@@ -11,6 +11,7 @@ from typing import Any
 from kernelpick.core.choice import Choice, Match
 from kernelpick.core.errors import InputError
 from kernelpick.core.fields import family_of
+from kernelpick.core.imported import answers
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import PRODUCTS, Target
@@ -46,13 +47,18 @@ def lookup(
 
     Winners are tried in this order: the target's own before a sibling's, one whose range holds the size
     before one that must be stretched, a current one before a stale one. Then come the op's defaults.
-    A `strict` lookup takes no stale winner.
+    A `strict` lookup takes no stale winner. An imported op answers as its engine would, and borrows nothing more.
     """
     if target.arch in snapshot.omitted:
         raise InputError(f"this snapshot was fetched for another target and has no {target.arch} part. Fetch it whole")
     shape = spec.shape(given)
     tokens = shape["tokens"]
     family = family_of(shape)
+    if spec.imported:
+        if notes is not None:
+            notes += _imported_notes(snapshot, spec, target, family, toolchain)
+            notes += _family_notes(snapshot, spec, target, family)
+        return answers.choose(snapshot, spec, target, shape, toolchain, strict)
     barred = _barred(snapshot, spec, target, family, toolchain)
     choice, refused = None, ""
     default_at = functools.cache(lambda size: next(spec.legal_defaults({**shape, "tokens": size}, target), None))
@@ -226,6 +232,27 @@ def _other_notes(snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values
     for owner in sorted(owners, key=str):
         if owner.arch != target.arch:
             yield f"the winners on {owner} are for another device: {_gap(target, owner)}"
+    yield from _family_notes(snapshot, spec, target, family)
+    for variant in spec.variants.values():
+        configs = [default.config for default in spec.defaults if default.variant == variant.name] or [{}]
+        objections = [variant.objection(variant.complete(config, target).config, shape, target) for config in configs]
+        if all(objections):
+            yield f"variant {variant.name} {objections[0]}"
+
+
+def _imported_notes(
+    snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, toolchain: Mapping[str, str]
+) -> Iterator[str]:
+    used = answers.table_for(snapshot, spec, target, family, toolchain)
+    for promotion in snapshot.promotions_of(spec.name, family):
+        owner, versions = promotion.subject.target, promotion.subject.toolchain
+        if not answers.serves(owner, target):
+            yield f"the entries for {owner} are for another device: {_gap(target, owner)}"
+        elif promotion is not used:
+            yield f"the entries for {f'{owner} {spell(versions)}'.strip()} give way to a preferred file"
+
+
+def _family_notes(snapshot: Snapshot, spec: OpSpec, target: Target, family: Values) -> Iterator[str]:
     others = [p.subject for p in snapshot.promotions if p.subject.op == spec.name]
     gaps = {
         tuple(sorted((name, value) for name, value in other.family.items() if family.get(name) != value))
@@ -235,8 +262,3 @@ def _other_notes(snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values
     for gap in sorted(gaps - {()}, key=lambda gap: (len(gap), str(gap)))[:3]:
         asked = {name: family.get(name) for name, _ in gap}
         yield f"the winners for {spell(dict(gap))} are for another family than {spell(asked)}"
-    for variant in spec.variants.values():
-        configs = [default.config for default in spec.defaults if default.variant == variant.name] or [{}]
-        objections = [variant.objection(variant.complete(config, target).config, shape, target) for config in configs]
-        if all(objections):
-            yield f"variant {variant.name} {objections[0]}"

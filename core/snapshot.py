@@ -65,6 +65,8 @@ class Snapshot:
 
         Those of an older toolchain, whose family has been tuned again since, are left out.
         """
+        if spec.imported:
+            return []
         newest: list[Promotion] = []
         for (op, _), own in self._by_family.items():
             if op == spec.name:

@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelpick.core.errors import InputError, UnknownOpError, show, unknown
 from kernelpick.core.fields import TOKENS, Field, check_fields
+from kernelpick.core.imported.ops import OPS as IMPORTED_OPS
 from kernelpick.core.rules import parse_rule
 from kernelpick.core.target import FACT_NAMES, Target
 from kernelpick.core.values import Candidate, Value, Values, spell
@@ -86,7 +87,8 @@ class VariantSpec:
 class OpSpec:
     """`fields` are the family's; every op also has `tokens`. The last default is the PyTorch baseline.
 
-    `requires` is the rule for which families exist.
+    `requires` is the rule for which families exist. An `imported` op has no kernel here: its winners are another
+    engine's entries, and `fallbacks` are the changes to a family that the engine tries when it has no file for it.
     """
 
     name: str
@@ -96,6 +98,8 @@ class OpSpec:
     defaults: Sequence[Default]
     examples: Sequence[Mapping[str, Value]] = ()
     requires: str = "True"
+    imported: bool = False
+    fallbacks: Sequence[Mapping[str, Value]] = ()
 
     def __post_init__(self) -> None:
         shape_names = [field.name for field in self.shape_fields]
@@ -150,10 +154,23 @@ class OpSpec:
         return self.variants[name]
 
     def shape(self, given: Mapping[str, Any]) -> Values:
-        return self._required(check_fields(self.name, self.shape_fields, given))
+        return self._required(check_fields(self.name, self.shape_fields, self._respelt(given)))
 
     def family(self, given: Mapping[str, Any]) -> Values:
-        return self._required(check_fields(self.name, self.fields, given))
+        return self._required(check_fields(self.name, self.fields, self._respelt(given)))
+
+    def _respelt(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Engines' files write flags as 1 and 0 too, and a block's shape with or without a space."""
+        if not self.imported:
+            return given
+        values = dict(given)
+        for field in self.fields:
+            value = values.get(field.name)
+            if field.kind == "flag" and type(value) is int and value in (0, 1):
+                values[field.name] = bool(value)
+            elif field.kind == "choice" and isinstance(value, str):
+                values[field.name] = value.replace(", ", ",")
+        return values
 
     def _required(self, values: Values) -> Values:
         if objection := parse_rule(self.requires).objection(values):
@@ -203,7 +220,10 @@ class OpSpec:
         raise InputError(f"no default of {self.name} supports {spell(shape)} on {target}")
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        document = asdict(self)
+        if not self.imported:  # Descriptions are hashed, and those from before these keys must keep their hashes.
+            del document["imported"], document["fallbacks"]
+        return document
 
     def describe(self) -> dict[str, Any]:
         """For people and their scripts: `to_dict` with `tokens` among the fields, and the variants as a list."""
@@ -224,10 +244,16 @@ class OpSpec:
             defaults=[Default(**default) for default in document["defaults"]],
             examples=document.get("examples", ()),
             requires=document.get("requires", "True"),
+            imported=document.get("imported", False),
+            fallbacks=[dict(change) for change in document.get("fallbacks", ())] or (),
         )
 
 
 def find_op(ops: Mapping[str, OpSpec], name: object) -> OpSpec:
+    if isinstance(name, str) and name in IMPORTED_OPS and name not in ops:
+        raise UnknownOpError(
+            f"unknown op {name!r} here: it cannot be tuned, and answers once `kernelpick import` has read its files"
+        )
     if not isinstance(name, str) or name not in ops:
         raise UnknownOpError(unknown("op", name, ops))
     return ops[name]

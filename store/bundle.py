@@ -15,7 +15,7 @@ from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import parse_target
 from kernelpick.core.trial import Stage, Status
 from kernelpick.core.values import canonical_json
-from kernelpick.store import encoding
+from kernelpick.store import encoding, imports
 from kernelpick.store.checks import (
     Check,
     Misfit,
@@ -44,7 +44,7 @@ MAX_DEPTH = 16
 # A family is part of an index, whose entries PostgreSQL limits to 2,700 bytes.
 MAX_KEY_BYTES = 2000
 # The lists of records, in the order in which they can be written.
-KINDS = ("ops", "campaigns", "builds", "trials", "promotions")
+KINDS = ("ops", "campaigns", "builds", "trials", "promotions", "imports")
 _MARK = re.compile(rb'"format"\s*:\s*"%s"' % FORMAT.encode())
 _AGAIN = "Write it again with `kernelpick export --format bundle -o FILE`"
 
@@ -65,6 +65,8 @@ def is_bundle(data: bytes) -> bool:
 
 
 def write(content: Mapping[str, list[Record]]) -> str:
+    # Without that key, a release from before it can read the bundle.
+    content = {kind: each for kind, each in content.items() if each or kind != "imports"}
     return encoding.dumps({"format": FORMAT, "version": VERSION, "digest": _digest(content), **content})
 
 
@@ -85,7 +87,7 @@ def read(data: bytes, origin: str) -> Bundle:
         )
     digest = document.pop("digest", None)
     try:
-        content = _CONTENT(document)
+        content = _CONTENT({"imports": []} | document)
         _check_links(content)
     except Misfit as misfit:
         raise InputError(f"{origin} is not a usable bundle: {misfit}. {_AGAIN}") from None
@@ -144,6 +146,12 @@ def _op(value: Any) -> Record:
     if spec.name != op["name"] or any(name != variant.name for name, variant in spec.variants.items()):
         raise Misfit("has two names for the op or for a variant")
     return op
+
+
+def _import(value: Any) -> Record:
+    batch: Record = record(**_ROW, op=label, content=lambda content: content)(value)
+    imports.check(batch["op"], batch["content"])
+    return batch
 
 
 def _winners(value: Any) -> list[Record]:
@@ -240,4 +248,5 @@ _CONTENT = record(
     builds=list_of(_keyed(_BUILD, "op", "family", "arch", "triton")),
     trials=list_of(_TRIAL),
     promotions=list_of(_PROMOTION),
+    imports=list_of(_import),
 )

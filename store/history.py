@@ -109,6 +109,10 @@ def _members(connection: sa.Connection, entry: Entry) -> standing.Members:
     return connection.scalar(sa.select(_ENTRY.members).filter_by(id=entry.id)) or {}
 
 
+def live_members(connection: sa.Connection) -> standing.Members:
+    return connection.scalar(sa.select(_ENTRY.members).order_by(_ENTRY.id.desc()).limit(1)) or {}
+
+
 def publish(connection: sa.Connection, reason: str, name: str) -> Snapshot:
     snapshot, members = standing.compose(connection)
     _keep(connection, snapshot, name)

@@ -9,12 +9,13 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError
+from kernelpick.core.imported.rows import ImportedRow
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.trial import Build, Trial
 from kernelpick.core.usage import Usage
 from kernelpick.core.winners import Promotion, Subject
-from kernelpick.store import bundle, history, records, rows, standing, tables, transfer, usage
+from kernelpick.store import bundle, history, imports, records, rows, standing, tables, transfer, usage
 from kernelpick.store.backends import Access
 from kernelpick.store.bundle import Bundle
 from kernelpick.store.database import Database
@@ -166,7 +167,7 @@ class Store:
             document = history.document(connection, digest)
         return history.load(document, digest, self.name)
 
-    # Bundles
+    # Bundles and other engines' rows
 
     def export_bundle(self, with_trials: bool = True) -> tuple[str, dict[str, int]]:
         """The bundle's text, and its records counted by kind."""
@@ -174,14 +175,23 @@ class Store:
         text = bundle.write(content)
         # Better refused here than at the far end of a journey.
         checked = bundle.read(text.encode(), f"what {self.name} would export")
-        return text, {kind: len(each) for kind, each in checked.records.items()}
+        return text, {kind: len(each) for kind, each in checked.records.items() if each or kind != "imports"}
 
-    def import_bundles(self, bundles: Sequence[Bundle], publish_as: str | None = None) -> ImportReport:
+    def imported_rows(self) -> list[ImportedRow]:
+        """Those that the live snapshot was composed of, the losers of conflicts included."""
+        with self._database.transaction(Access.READ) as connection:
+            return imports.load(connection, history.live_members(connection).get(tables.imports.name, ()))
+
+    def import_bundles(
+        self, bundles: Sequence[Bundle], publish_as: str | None = None, imported: Sequence[ImportedRow] = ()
+    ) -> ImportReport:
         """All of them or nothing. With `publish_as`, publishes in the same transaction and gives that as the reason."""
         report = ImportReport()
         with self._database.transaction(Access.HISTORY) as connection:
             for each in bundles:
                 transfer.merge(connection, each, report)
+            if imported:
+                report.verdicts = imports.add(connection, standing.import_ids(connection), imported)
             if publish_as is not None:
                 report.snapshot = history.publish(connection, publish_as, self.name).digest
         return report

@@ -10,11 +10,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kernelpick.core.imported.compose import compose as compose_imported
 from kernelpick.core.snapshot import Snapshot, shipped
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.values import canonical_json, content_hash
 from kernelpick.core.winners import Promotion, Subject
-from kernelpick.store import records, rows, tables
+from kernelpick.store import imports, records, rows, tables
 
 # Row ids, by the name of their table.
 Members = Mapping[str, Sequence[int]]
@@ -140,12 +141,20 @@ def _ops(connection: sa.Connection, promotions: Mapping[int, Promotion]) -> dict
     return standing
 
 
+def import_ids(connection: sa.Connection) -> list[int]:
+    """All that no rollback has withdrawn: imports add up, and none replaces another."""
+    return sorted(set(connection.scalars(sa.select(tables.imports.c.id))) - withdrawn(connection, tables.imports))
+
+
 def compose(connection: sa.Connection) -> tuple[Snapshot, Members]:
     promotions = load_promotions(connection, list(promotion_ids(connection).values()))
     ops = _ops(connection, promotions)
-    specs = shipped().ops | {spec.name: spec for spec in ops.values()}
-    snapshot = Snapshot(specs.values(), [*promotions.values(), *shipped().promotions], shipped().compiled)
-    return snapshot, {tables.ops.name: sorted(ops), tables.promotions.name: sorted(promotions)}
+    batches = import_ids(connection)
+    their_ops, theirs = compose_imported(imports.load(connection, batches))
+    specs = shipped().ops | {spec.name: spec for spec in (*ops.values(), *their_ops)}
+    snapshot = Snapshot(specs.values(), [*promotions.values(), *theirs, *shipped().promotions], shipped().compiled)
+    members = {tables.ops.name: sorted(ops), tables.promotions.name: sorted(promotions), tables.imports.name: batches}
+    return snapshot, members
 
 
 def withdrawals(connection: sa.Connection, live: Members, restored: Members) -> Members:
@@ -167,4 +176,14 @@ def withdrawals(connection: sa.Connection, live: Members, restored: Members) -> 
             elif key in unsettled:
                 gone.add(id_)
         result[table.name] = sorted(gone)
-    return result
+    return result | {tables.imports.name: _import_withdrawals(connection, live, restored)}
+
+
+def _import_withdrawals(connection: sa.Connection, live: Members, restored: Members) -> list[int]:
+    """An op's unpublished imports go with the others, since each left out the rows that those already had."""
+    table = tables.imports
+    wanted = set(restored.get(table.name, ()))
+    differing = wanted.symmetric_difference(live.get(table.name, ()))
+    op_of = {id_: op for id_, op in connection.execute(sa.select(table.c.id, table.c.op))}
+    unsettled = {op_of[id_] for id_ in differing}
+    return sorted((withdrawn(connection, table) | {id_ for id_, op in op_of.items() if op in unsettled}) - wanted)

@@ -111,10 +111,13 @@ promotions = _portable(
     _sequence(),
 )
 
+# The rows of other engines' files that one import added to one op. Winners follow from all the rows together.
+imports = _portable("imports", *_required(Text, "op"), *_required(JSON, "content"))
+
 snapshots = _table("snapshots", *_required(Text, "digest", "document"), UniqueConstraint("digest", name="uq_snapshots"))
 
 # The last publication names the live snapshot, and `previous` is the one that a rollback from it would restore.
-# `members` lists, by table, the ids of the ops and promotions that the snapshot was composed of.
+# `members` lists, by table, the ids of the ops, promotions and imports that the snapshot was composed of.
 # On a rollback, `withdrawn` lists likewise all the rows that no longer count, those of earlier rollbacks included.
 publications = _table(
     "publications",

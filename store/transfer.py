@@ -10,13 +10,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kernelpick.core.imported.rows import OUTCOMES, Verdict
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.values import canonical_json, spell
 from kernelpick.store import records, standing, tables
 from kernelpick.store.bundle import KINDS, Bundle, Record
 from kernelpick.store.encoding import iso
 
-_OUTCOMES = ("added", "duplicate", "conflicting", "rejected")
 # Columns that mean nothing in another database, or that follow from the others.
 _LOCAL = ("id", "campaign_id", "subject_id", "latency_us")
 
@@ -26,15 +26,17 @@ class ImportReport:
     """Every record counts under one outcome.
 
     A conflicting promotion was stored, but met another machine's for the same subject; the later one stands.
+    `verdicts` has one for each row of engines' files. `totals` counts the bundles' records alone.
     """
 
-    counts: dict[str, dict[str, int]] = field(default_factory=lambda: {k: dict.fromkeys(_OUTCOMES, 0) for k in KINDS})
+    counts: dict[str, dict[str, int]] = field(default_factory=lambda: {k: dict.fromkeys(OUTCOMES, 0) for k in KINDS})
     conflicts: list[str] = field(default_factory=list)
     snapshot: str | None = None
+    verdicts: list[Verdict] = field(default_factory=list)
 
     @property
     def totals(self) -> dict[str, int]:
-        return {outcome: sum(counts[outcome] for counts in self.counts.values()) for outcome in _OUTCOMES}
+        return {outcome: sum(counts[outcome] for counts in self.counts.values()) for outcome in OUTCOMES}
 
     def to_dict(self) -> dict[str, Any]:
         return {**self.totals, "records": self.counts, "conflicts": self.conflicts, "snapshot": self.snapshot}
@@ -44,10 +46,11 @@ def gather(connection: sa.Connection, with_trials: bool) -> dict[str, list[Recor
     """Leaves out what a rollback withdrew, so that it does not go live elsewhere."""
     members = standing.compose(connection)[1]
     gone = {table.name: standing.withdrawn(connection, table) - {*members[table.name]} for table in standing.RANKED}
+    gone[tables.imports.name] = standing.withdrawn(connection, tables.imports)
     campaigns = {row["id"]: row["uid"] for row in _rows(connection, tables.campaigns)}
     places: dict[int, int] = {}
     content: dict[str, list[Record]] = {kind: [] for kind in KINDS}
-    for kind in KINDS if with_trials else ("ops", "campaigns", "promotions"):
+    for kind in KINDS if with_trials else ("ops", "campaigns", "promotions", "imports"):
         for row in _rows(connection, tables.metadata.tables[kind]):
             if row["id"] not in gone.get(kind, ()):
                 record = _record(row)

@@ -31,6 +31,11 @@ def read_text(path: Path, max_bytes: int) -> str:
             data = file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return decode(data, path, max_bytes)
+
+
+def decode(data: bytes, path: Path, max_bytes: int) -> str:
+    """`read_text` for a file that has been read already."""
     if len(data) > max_bytes:
         raise InputError(f"{path} is over the {max_bytes / 2**20:g} MiB limit; split it")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")

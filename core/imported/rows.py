@@ -1,0 +1,129 @@
+"""Imported rows, and which of them stands where several meet. Only their content decides, never their order."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelpick.core.imported.ops import OPS
+from kernelpick.core.imported.rules import Key
+from kernelpick.core.target import Target
+from kernelpick.core.values import Values, canonical_json
+
+OUTCOMES = ("added", "duplicate", "conflicting", "rejected")
+# These end up in file names, headings and cells, where a slash or a leading `=` would be more than text.
+NAME = re.compile(r"[A-Za-z_\[][\w.,()\[\]+-]{0,99}", re.ASCII)
+CELL = re.compile(r"(?![=+@-])[^\x00-\x1f\x7f\ud800-\udfff]{0,2000}|-(inf|[0-9.]{1,30}(e[+-]?[0-9]{1,3})?)")
+
+
+@dataclass(frozen=True, slots=True)
+class ImportedRow:
+    """One row of a table, or all of a file that its engine uses whole.
+
+    Attributes:
+        entries: Keys with their configs, in the file's order. An empty config leaves the choice to the engine.
+        latency_us: None where the source gives no time, or a placeholder.
+        details: The cells that only say how it was measured. Export writes them back.
+        stack: Orders the layouts and versions that rows come from, oldest first.
+        place: How many rows that differ only in their activation come before it in its file.
+        spelling: What a file's name says beyond the family: the device's name, or the folder's layout.
+        origin: The file and line, for messages.
+    """
+
+    op: str
+    family: Values
+    target: Target
+    entries: tuple[tuple[Key, Values], ...]
+    toolchain: Values = field(default_factory=Values)
+    latency_us: float | None = None
+    details: Values = field(default_factory=Values)
+    stack: tuple[int, ...] = ()
+    place: int = 0
+    spelling: str = ""
+    origin: str = field(default="", compare=False)
+
+    @property
+    def slot(self) -> tuple[Any, ...]:
+        """Rows with the same slot are rivals."""
+        op = OPS[self.op]
+        triton = self.toolchain.get("triton") if op.by_triton else None
+        return self.op, self.family, self.target, triton, None if op.whole_files else self.entries[0][0]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """How a row's entries count. `conflict` says which rival stands, and why."""
+
+    added: int = 0
+    duplicate: int = 0
+    conflicting: int = 0
+    conflict: str = ""
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"[0-9]{1,9}", version.partition("+")[0])[:3])
+
+
+def preference(row: ImportedRow) -> tuple[Any, ...]:
+    """The greatest stands. Times are compared only within one stack, and one that is missing never wins."""
+    content = canonical_json([row.entries, row.toolchain, row.spelling, row.details])
+    return row.latency_us is not None, row.stack, -(row.latency_us or 0), len(row.entries), -row.place, content
+
+
+def by_slot(rows: Iterable[ImportedRow]) -> dict[tuple[Any, ...], list[ImportedRow]]:
+    slots = defaultdict(list)
+    for row in rows:
+        slots[row.slot].append(row)
+    return slots
+
+
+def best(rivals: Sequence[ImportedRow]) -> ImportedRow:
+    return rivals[0] if len(rivals) == 1 else max(rivals, key=preference)
+
+
+def standing(rows: Iterable[ImportedRow]) -> list[ImportedRow]:
+    return [best(rivals) for rivals in by_slot(rows).values()]
+
+
+def judge(known: Iterable[ImportedRow], incoming: Sequence[ImportedRow]) -> tuple[list[Verdict], list[ImportedRow]]:
+    """A verdict for each incoming row, and those of them that must be stored."""
+    slots: Mapping[tuple[Any, ...], list[ImportedRow]] = by_slot(known)
+    seen: dict[tuple[Any, ...], set[tuple[Any, ...]]] = {}
+    stored = {row for rivals in slots.values() for row in rivals}
+    leaders: dict[tuple[Any, ...], ImportedRow] = {}
+    verdicts, new = [], []
+    for row in incoming:
+        if (slot := row.slot) not in seen:
+            seen[slot] = {(entry, rival.latency_us) for rival in slots.get(slot, ()) for entry in rival.entries}
+            if slot in slots:
+                leaders[slot] = best(slots[slot])
+        claims = {(entry, row.latency_us) for entry in row.entries}
+        if (leader := leaders.get(slot)) is None:
+            verdicts.append(Verdict(added=len(claims)))
+        elif differing := len(claims - seen[slot]):
+            verdicts.append(Verdict(0, len(claims) - differing, differing, _conflict(row, leader)))
+        else:
+            verdicts.append(Verdict(duplicate=len(claims)))
+        seen[slot] |= claims
+        if row not in stored:
+            stored.add(row)
+            new.append(row)
+            leaders[slot] = best([leader, row]) if leader else row
+    return verdicts, new
+
+
+def _conflict(row: ImportedRow, rival: ImportedRow) -> str:
+    causes = (
+        "has a real time",
+        "is from a later layout or version",
+        "is faster",
+        "has more entries",
+        "comes first in its file",
+        "sorts last, and no time tells them apart",
+    )
+    ours, theirs = preference(row), preference(rival)
+    cause = next(cause for cause, a, b in zip(causes, ours, theirs, strict=True) if a != b)
+    return f"{'replaces' if ours > theirs else 'gives way to'} {rival.origin}: the one that stands {cause}"
