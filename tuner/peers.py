@@ -52,7 +52,9 @@ class Peers:
 
     def __init__(self, plan: FamilyPlan, spec: OpSpec, ledger: Ledger) -> None:
         self._plan, self._spec, self._ledger = plan, spec, ledger
-        self.out = set(missing(spec))
+        self.out: set[str] = set()
+        for name in missing(spec):
+            self._leave_out(name)
         # One that is a default is timed as such, and nothing could be tuned without it.
         defaults = {default.variant for default in spec.defaults}
         self._names = [name for name in plan.variants if need_of(spec.variants[name]) and name not in defaults]
@@ -98,6 +100,13 @@ class Peers:
             self._drop(candidate, trial.detail)
         return trial
 
+    def _leave_out(self, name: str) -> None:
+        self.out.add(name)
+        # Its times from an earlier run would set a mark that keeps the others out of the finals.
+        for timed in self._ledger.timed.values():
+            for candidate in [candidate for candidate in timed if candidate.variant == name]:
+                del timed[candidate]
+
     def _drop(self, candidate: Candidate, why: str) -> None:
-        self.out.add(candidate.variant)
+        self._leave_out(candidate.variant)
         _log.warning("%s: no winner is timed against %s (%s)", self._plan, candidate.variant, why)
