@@ -36,7 +36,7 @@ def print_report(report: TuneReport) -> None:
 def _print_family(family: FamilyResult, several: bool) -> None:
     where = f" on {family.target}" if several else ""
     print(f"\n{family.label}{where}: {family.compiled} compiled, {family.trials} new trials")
-    grid = table("tokens>", "winner", "time us>", "vs PyTorch>", "of floor>", "")
+    grid = table("tokens>", "winner", "time us>", f"vs {family.baseline}>", "of floor>", "")
     for size in family.sizes:
         grid.add_row(
             str(size.tokens),
@@ -47,6 +47,8 @@ def _print_family(family: FamilyResult, several: bool) -> None:
             size.outcome + (", spills registers" if size.spills else ""),
         )
     console().print(grid)
+    if family.checked_against == "default":
+        print("checked against the default config's output, not a reference: a fault that they share would pass")
     if len(family.ranges) > 1:
         print("ranges:", ", ".join(f"{r['low']}-{r['high']} {r['variant']}" for r in family.ranges))
     for cause, failure in family.failures.items():

@@ -1,1 +1,21 @@
 """Other projects' files and kernels, and model configs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelpick.engines.decorator.serving import autotune
+    from kernelpick.engines.decorator.tuning import tunable
+
+__all__ = ["autotune", "tunable"]
+
+# Imported on first use, since they need torch and the base install has none.
+_MODULES = {"autotune": "decorator.serving", "tunable": "decorator.tuning"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"kernelpick.engines has no {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

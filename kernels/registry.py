@@ -42,7 +42,10 @@ def find_ops(modules: Sequence[str] = ()) -> dict[str, Op]:
             raise InputError(f"cannot load ops from {name}: {type(error).__name__}: {error}") from None
         # An installed module may define none, where the package that its op needs is absent.
         if not (defined := _ops_in(module)) and name in modules:
-            raise InputError(f"{name} defines no op; assign a kernelpick.kernels.Op to a name at its top level")
+            raise InputError(
+                f"{name} defines no op; assign a kernelpick.kernels.Op to a name at its top level, "
+                "or decorate a function there with kernelpick.engines.tunable"
+            )
         for op in defined:
             if found.setdefault(op.name, op) is not op:
                 raise InputError(f"{name} defines the op {op.name!r}, which exists already; choose another name")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -21,9 +22,22 @@ def source_of(run: Callable[..., None]) -> tuple[str, bool]:
 
     It hashes text without comment lines, so it is the same under every version of Python.
     """
-    texts: set[str] = set()
+    return _hashed(set(), [("run", run)])
+
+
+def kernel_source_of(function: Any, helpers: Sequence[Any]) -> str:
+    """The hash of a Triton kernel's function, and of `helpers` that bear on its launch.
+
+    Of its decorators only the innermost counts, so that editing a list of configs leaves the others' results current.
+    """
+    text = _text(function)
+    if found := re.search(r"^( *@[\w.]*\bjit\b.*\n(?:(?! *@).*\n)*?)? *def ", text, re.MULTILINE):
+        text = text[found.start() :]
+    return _hashed({text}, [*_free_names(function), *(("helper", helper) for helper in helpers)])[0]
+
+
+def _hashed(texts: set[str], pending: list[tuple[str, Any]]) -> tuple[str, bool]:
     seen: dict[int, Any] = {}
-    pending: list[tuple[str, Any]] = [("run", run)]
     compiles = False
     while pending:
         name, item = pending.pop()

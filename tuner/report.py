@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from kernelpick.core.checks import AGAINST_DEFAULT, check_of
 from kernelpick.core.trial import Trial
 from kernelpick.core.winners import Winner
 
@@ -36,7 +37,8 @@ class SizeResult:
 class FamilyResult:
     """`failures` counts candidates by cause, each cause with one example. The other counts are this run's.
 
-    `weight_bytes` and `floor_us` are those of the smallest size.
+    `weight_bytes` and `floor_us` are those of the smallest size. `checked_against` is `reference`, or `default` for
+    a decorated kernel that has none. `baseline` is what speed-ups are over: `PyTorch`, or such a kernel's `default`.
     """
 
     op: str
@@ -50,6 +52,8 @@ class FamilyResult:
     floor_us: float | None
     compiled: int
     trials: int
+    checked_against: str = "reference"
+    baseline: str = "PyTorch"
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Wi
     by_cause: dict[str, list[Trial]] = defaultdict(list)
     for failure in bench.ledger.failures.values():
         by_cause[failure.status].append(failure)
+    check = check_of(bench.plan.spec)
     return FamilyResult(
         op=bench.plan.spec.name,
         family=dict(bench.plan.family),
@@ -110,6 +115,8 @@ def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Wi
         floor_us=floor_us,
         compiled=bench.ledger.counts["compiled"],
         trials=bench.ledger.counts["trials"],
+        checked_against="default" if check == AGAINST_DEFAULT else "reference",
+        baseline="default" if check else "PyTorch",
     )
 
 
@@ -128,11 +135,12 @@ def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner
         low, middle, high = statistics.quantiles(heat[candidate], n=4)
         result["spread"] = round((high - low) / middle, 4)
     baseline = bench.defaults(tokens)[-1]
-    torch_us = (
+    baseline_us = (
         statistics.median(heat[baseline]) if baseline in heat else bench.ledger.latencies_us(tokens).get(baseline)
     )
-    if torch_us:
-        result |= {"torch_us": round(torch_us, 3), "speedup": round(torch_us / latency_us, 3)}
+    if baseline_us:
+        result["speedup"] = round(baseline_us / latency_us, 3)
+        result["torch_us"] = None if check_of(bench.plan.spec) else round(baseline_us, 3)
     if build := bench.ledger.builds.get(candidate):
         result["spills"] = build.resources.get("spills")
     if floor_us := bench.floors.get(tokens, (0, None))[1]:

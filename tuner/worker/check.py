@@ -38,7 +38,9 @@ class Case:
 
     def __init__(self, op: Op, shape: Shape, device: str, seed: int, edge_cases: bool = False) -> None:
         self._pristine = op.inputs(shape, Inputs(device, seed, edge_cases))
-        self._wanted = op.reference(**self.arguments())
+        wanted = op.reference(**self.arguments())
+        # A reference gives None for scratch memory, which may hold anything afterwards.
+        self._written, self._wanted = set(wanted), {name: value for name, value in wanted.items() if value is not None}
         tolerance = op.tolerance(shape)
         self._tolerances = dict.fromkeys(self._wanted, tolerance) if isinstance(tolerance, Tolerance) else tolerance
         self.nbytes = bytes_of([*self._pristine.values(), *self._wanted.values()])
@@ -63,7 +65,7 @@ class Case:
         }
         problems = [f"{name} {comparison.problem}" for name, comparison in comparisons.items() if comparison.problem]
         for name, value in self._pristine.items():
-            if name not in self._wanted and isinstance(value, torch.Tensor) and not _same_bits(arguments[name], value):
+            if name not in self._written and isinstance(value, torch.Tensor) and not _same_bits(arguments[name], value):
                 problems.append(f"{name} is an input, and was changed")
         # Of the output that comes nearest to its tolerance.
         name = max(comparisons, key=lambda name: comparisons[name].worst / (self._tolerances[name].worst or 1))

@@ -29,6 +29,15 @@ _COMPILE_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "num_stages
 @dataclass(frozen=True)
 class _OfflineDriver:
     target: Any
+    properties: dict[str, int]
+
+    @property
+    def utils(self) -> _OfflineDriver:
+        return self
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        """What libraries ask when they list or prune their configs."""
+        return self.properties
 
     def get_current_target(self) -> Any:
         return self.target
@@ -48,7 +57,8 @@ class Compiler:
             raise InputError(
                 "compiling needs Triton. Without a GPU: pip install 'kernelpick[cpu]'; else run `kernelpick doctor`"
             )
-        self._intercept_launches()
+        if target.backend != "cpu":
+            self._intercept_launches()
         self._ops = find_ops(modules)
 
     def _intercept_launches(self) -> None:
@@ -57,7 +67,8 @@ class Compiler:
 
         arch = self._target.arch if self._target.backend == "hip" else int(self._target.arch.removeprefix("sm_"))
         target = GPUTarget(self._target.backend, arch, self._target.facts["wave_size"])
-        triton.runtime.driver.set_active(_OfflineDriver(target))
+        properties = {"max_shared_mem": self._lds_bytes, "multiprocessor_count": self._target.facts["units"] or 1}
+        triton.runtime.driver.set_active(_OfflineDriver(target, properties))
         run = JITFunction.run
 
         def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -71,10 +82,17 @@ class Compiler:
 
     def build(self, op: str, candidate: Candidate, shapes: Sequence[Values]) -> Build:
         source = self._ops[op].spec.variants[candidate.variant].source
+        if self._target.backend == "cpu":  # Where only Triton's interpreter runs a kernel.
+            return Build(candidate, source, "ok")
+        # A module may list its configs by what it learns of the device, and this process has none.
+        if misfit := self._ops[op].spec.misfit(candidate, self._target):
+            return Build(candidate, source, "ok", f"not compiled ahead: without a device it {misfit}")
         try:
             kernels = self._compile(op, candidate, shapes)
         except _CompileError as error:
             return Build(candidate, source, "compile_error", str(error))
+        except _InputsError as error:  # Not the candidate's doing, and the measuring child can compile for itself.
+            return Build(candidate, source, "ok", str(error))
         if not kernels:
             return Build(candidate, source, "ok")
         used = resources.worst([resources.read(kernel, self._target) for kernel in kernels])
@@ -95,13 +113,20 @@ class Compiler:
             kernels = self._compile(op, candidate, shapes)
         except _CompileError as error:
             raise InputError(f"{candidate} does not compile for {self._target}: {error}") from None
+        except _InputsError as error:
+            raise InputError(str(error)) from None
         return "\n".join(kernel.asm["amdgcn" if self._target.backend == "hip" else "sass"] for kernel in kernels)
 
     def _compile(self, name: str, candidate: Candidate, shapes: Sequence[Values]) -> list[Any]:
         op = self._ops[name]
         self._kernels.clear()
         for shape in shapes:
-            arguments = op.inputs(shape, Inputs("meta"))
+            earlier = len(self._kernels)
+            try:
+                arguments = op.inputs(shape, Inputs("meta"))
+            except Exception as error:  # noqa: BLE001 - the op's own code, which need not support this.
+                raise _InputsError(f"the op's inputs could not be made without values: {summarise(error)}") from None
+            del self._kernels[earlier:]  # Those that made the inputs are not the candidate's.
             try:
                 op.runs[candidate.variant](candidate.config, *arguments.values())
             except Exception as error:  # noqa: BLE001 - a bad candidate is data.
@@ -110,4 +135,8 @@ class Compiler:
 
 
 class _CompileError(Exception):
+    pass
+
+
+class _InputsError(Exception):
     pass

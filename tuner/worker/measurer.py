@@ -91,8 +91,8 @@ class Measurer:
         try:
             with self._blaming(op, candidate, shape) as (run, blank):
                 trial = _passed(blank, case.check(run))
-                batch = self._batch(run, calls, SEARCH_SAMPLE_US)
-                replay = self._timer.record(run, batch)
+                batch = self._batch(_timed(op, candidate), calls, SEARCH_SAMPLE_US)
+                replay = self._timer.record(_timed(op, candidate), batch)
                 samples = [self._timer.sample_us(replay, len(batch)) for _ in range(FIRST_SAMPLES)]
                 if min(samples) <= hopeless_us:
                     samples += (
@@ -112,7 +112,7 @@ class Measurer:
             try:
                 with self._blaming(op, candidate, shape) as (run, blank):
                     trials[candidate] = self._check_replays(run, blank, cases)
-                    lengths.append(len(self._batch(run, calls, FINAL_SAMPLE_US)))
+                    lengths.append(len(self._batch(_timed(op, candidate), calls, FINAL_SAMPLE_US)))
             except _Failed as failed:
                 trials[candidate] = failed.trial
         # One length for all, so that they bear the same share of a replay's own cost.
@@ -123,9 +123,9 @@ class Measurer:
             # Each round goes the other way, so that a drifting clock favours no one.
             for candidate in list(samples)[:: -1 if turn % 2 else 1]:
                 try:
-                    with self._blaming(op, candidate, shape) as (run, _):
+                    with self._blaming(op, candidate, shape):
                         if candidate not in replays:
-                            replays[candidate] = self._timer.record(run, batch)
+                            replays[candidate] = self._timer.record(_timed(op, candidate), batch)
                         samples[candidate].append(self._timer.sample_us(replays[candidate], len(batch)))
                 except _Failed as failed:
                     trials[candidate] = failed.trial
@@ -196,6 +196,12 @@ class Measurer:
         except RuntimeError:
             return "error" if "captur" in str(error) else "fault"
         return "error"
+
+
+def _timed(op: Op, candidate: Candidate) -> Callable[..., None]:
+    """Timing repeats calls on the same tensors. A `run` that must put them back in between has a `repeatable` form."""
+    run = op.runs[candidate.variant]
+    return functools.partial(getattr(run, "repeatable", run), candidate.config)
 
 
 def _passed(trial: Trial, verdict: Verdict, context: str = "") -> Trial:

@@ -1,0 +1,1 @@
+"""`autotune`, which takes the place of `@triton.autotune`, and `tunable`, which makes its kernel an op."""

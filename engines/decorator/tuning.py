@@ -1,0 +1,235 @@
+"""A decorated kernel and a function that launches it, as an ordinary op."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelpick.core.checks import AGAINST_DEFAULT, AGAINST_REFERENCE
+from kernelpick.core.errors import InputError, KernelpickError, show, unknown
+from kernelpick.core.spec import VariantSpec
+from kernelpick.core.values import Values
+from kernelpick.engines.decorator.capture import Launch, find_launch
+from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers
+from kernelpick.engines.decorator.serving import TunedKernel
+from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, parse_dtypes, plain
+from kernelpick.kernels import Inputs, Op, Tolerance, Variant
+from kernelpick.kernels.op import Shape
+
+# By the coarsest of these among the tensors: a few roundings at worst, and about two on average.
+_TOLERANCES = {torch.bfloat16: Tolerance(2**-5, 2**-7), torch.float16: Tolerance(2**-8, 2**-10)}
+_FINE = Tolerance(1e-4, 1e-5)
+# Among an op's arguments, the first. No parameter of a kernel can have this name.
+_LAUNCH = "the launch"
+
+Reference = Callable[..., Mapping[str, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class _Call:
+    launch: Launch
+    names: Sequence[str]
+
+    def on(self, buffers: Sequence[Any]) -> tuple[Args, Kwargs]:
+        return self.launch.on(dict(zip(self.names, buffers, strict=True)))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Checked as an engine launches it, and timed as Triton's autotuner does, between the hooks."""
+
+    definition: Definition
+
+    def __call__(self, values: Values, call: _Call, *buffers: Any) -> None:
+        args, kwargs = call.on(buffers)
+        try:
+            allowed = self.definition.allowed(args, kwargs)
+        except Exception:
+            if not any(buffer is not None and buffer.is_meta for buffer in buffers):
+                raise
+            allowed = self.definition.configs  # It is only being compiled, and pruning wants values or a device.
+        self.definition.launch(self.definition.pick(values, allowed), args, kwargs)
+
+    def repeatable(self, values: Values, call: _Call, *buffers: Any) -> None:
+        definition, (args, kwargs) = self.definition, call.on(buffers)
+        config = definition.pick(values, definition.allowed(args, kwargs))
+        named, saved = definition.hook_arguments(config, args, kwargs), {}
+        if definition.pre_hook:
+            definition.pre_hook(named)
+        else:
+            for name in definition.reset_to_zero:
+                if named.get(name) is not None:
+                    named[name].zero_()
+            saved = {name: named[name].clone() for name in definition.restore_value if named.get(name) is not None}
+        try:
+            definition.launch(config, args, kwargs)
+        except Exception as error:
+            if definition.post_hook:
+                definition.post_hook(named, exception=error)
+            raise
+        if definition.post_hook:
+            definition.post_hook(named, exception=None)
+        else:
+            for name, before in saved.items():
+                named[name].copy_(before)
+
+
+@dataclass(frozen=True)
+class _Described(Variant):
+    """Its source is the kernel's alone, as an engine works it out without the function that tunes it."""
+
+    spec: VariantSpec | None = None
+
+    def describe(self) -> VariantSpec:
+        assert self.spec
+        return self.spec
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """`originals` has the values that the examples' texts stand for."""
+
+    definition: Definition
+    function: Callable[[Shape, Inputs], object]
+    originals: Mapping[tuple[str, object], Any]
+    given_reference: Reference | None
+    given_tolerance: Tolerance | Mapping[str, Tolerance] | None
+    scratch: Sequence[str]
+    cold: Sequence[str] | None
+
+    @property
+    def rotated(self) -> Sequence[str]:
+        return self.definition.fn.arg_names if self.cold is None else self.cold  # type: ignore[no-any-return]
+
+    def _label(self, name: str, tensor: torch.Tensor) -> str:
+        # A family's sizes share the copies of what is cold, and one size's indices would lead another astray.
+        return f"{name} (integers)" if self.cold is None and not tensor.is_floating_point() else name
+
+    def inputs(self, shape: Shape, new: Inputs) -> dict[str, Any]:
+        definition = self.definition
+        if new.device.type == "cpu" and not definition.is_interpreted:
+            raise KernelpickError("a Triton kernel needs a GPU. To try this out on a CPU, set TRITON_INTERPRET=1")
+        given = {name: self.originals.get((name, value), value) for name, value in shape.items()}
+        with new.device:
+            args, kwargs = find_launch(definition, lambda: self.function(given, new), Values(shape))
+        launch, buffers = Launch.of(definition.fn.arg_names, args, kwargs, self._label)
+        arguments = dict.fromkeys(self.rotated) | buffers
+        return {_LAUNCH: _Call(launch, list(arguments)), **arguments}
+
+    def reference(self, **buffers: Any) -> dict[str, Any]:
+        launch: Launch = buffers.pop(_LAUNCH).launch
+        scratch = {view.buffer: None for name in self.scratch if (view := launch.view(name))}
+        wanted = self._referred(launch, buffers) if self.given_reference else self._defaulted(launch, buffers)
+        if not wanted.keys() - scratch.keys():
+            raise KernelpickError("there is no output to check: the kernel or its reference must write an argument")
+        return wanted | scratch
+
+    def _referred(self, launch: Launch, buffers: dict[str, Any]) -> dict[str, Any]:
+        assert self.given_reference
+        named, taken = self.definition.named(*launch.on(buffers)), inspect.signature(self.given_reference).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+        outputs = self.given_reference(**{name: value for name, value in named.items() if takes_all or name in taken})
+        if not isinstance(outputs, Mapping):
+            raise KernelpickError("the reference must give a dict, from each written argument's name to its value")
+        wanted = {}
+        for name, value in {name: value.clone() for name, value in outputs.items()}.items():
+            if (view := launch.view(name)) is None:
+                raise KernelpickError(f"the reference gave {show(name)}, which is not a tensor argument of the kernel")
+            if view.layout:
+                view.of(buffers).copy_(value)
+            wanted[view.buffer] = buffers[view.buffer] if view.layout else value
+        return wanted
+
+    def _defaulted(self, launch: Launch, buffers: dict[str, Any]) -> dict[str, Any]:
+        """What the default config changes is the output."""
+        before = {name: _bytes(tensor).clone() for name, tensor in buffers.items() if tensor is not None}
+        args, kwargs = launch.on(buffers)
+        self.definition.launch_any(self.definition.allowed(args, kwargs), args, kwargs, lambda *_: None)
+        wanted = {name: buffers[name] for name, held in before.items() if not torch.equal(_bytes(buffers[name]), held)}
+        for name, tensor in wanted.items():
+            if tensor.is_floating_point() and name not in self.scratch and tensor.float().isnan().all():
+                raise KernelpickError(f"the default config makes all of {name} NaN; give the kernel valid inputs")
+        return wanted
+
+    def tolerance(self, shape: Shape) -> Tolerance | Mapping[str, Tolerance]:
+        if isinstance(self.given_tolerance, Tolerance):
+            return self.given_tolerance
+        dtypes = parse_dtypes(shape[DTYPES])
+        usual = next((tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in dtypes), _FINE)
+        return defaultdict(lambda: usual, self.given_tolerance or {})
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def _shapes(definition: Definition, examples: Sequence[Shape]) -> tuple[list[Values], dict[tuple[str, object], Any]]:
+    """The examples as shapes, and what the user's function gets in place of each text in them."""
+    names = ["tokens", *map(free_name, definition.keys), DTYPES]
+    for example in examples or [{}]:
+        if not isinstance(example, Mapping) or example.keys() != set(names):
+            raise InputError(f"{definition.name}: each example must give {', '.join(names)}; got {show(example)}")
+        if not isinstance(example[DTYPES], str):
+            raise InputError(f"{definition.name}: write dtypes as 'bf16-bf16-fp32', got {show(example[DTYPES])}")
+    pairs = [(name, example[name]) for example in examples for name in names]
+    originals = {
+        (name, text): parse_dtypes(value) if name == DTYPES else value
+        for name, value in pairs
+        if isinstance(text := plain(value), str)
+    }
+    return [Values({name: plain(example[name]) for name in names}) for example in examples], originals  # type: ignore[return-value]
+
+
+def tunable(
+    kernel: Any,
+    examples: Sequence[Shape],
+    *,
+    reference: Reference | None = None,
+    tolerance: Tolerance | Mapping[str, Tolerance] | None = None,
+    scratch: Sequence[str] = (),
+    cold: Sequence[str] | None = None,
+) -> Callable[[Callable[[Shape, Inputs], object]], Op]:
+    """Makes an op of a function `(shape, new)` that makes inputs and launches `kernel`, directly or not.
+
+    Args:
+        kernel: One that has `autotune`.
+        examples: Shapes that the function can make: `tokens`, the rest of the key, and `dtypes`. A campaign may
+            ask for any number or flag, and for the other values that are listed here, by default the first.
+        reference: Takes any of the kernel's arguments by name, and gives the wanted value of each that it writes.
+            Without it, configs are checked against the default config's output, and the winners say so.
+        tolerance: One for all outputs, or some by name. By default it suits the coarsest of `dtypes`.
+        scratch: Arguments that the kernel may write, and that are not checked.
+        cold: The arguments that an engine reads from memory rather than from cache. By default all floating ones.
+    """
+    tuned = next((layer for layer in layers(kernel) if isinstance(layer, TunedKernel)), None)
+    if tuned is None:
+        raise InputError(f"tunable needs a kernel that has kernelpick.engines.autotune, got {show(kernel)}")
+    definition = tuned.definition
+    for name in (*scratch, *(cold or ()), *(tolerance if isinstance(tolerance, Mapping) else ())):
+        if name not in tuned.arg_names:
+            raise InputError(f"{definition.name}: {unknown('argument', name, tuned.arg_names)}")
+    shapes, originals = _shapes(definition, examples)
+
+    def decorate(function: Callable[[Shape, Inputs], object]) -> Op:
+        subject = _Subject(definition, function, originals, reference, tolerance, scratch, cold)
+        specs, default = definition.variants(AGAINST_REFERENCE if reference else AGAINST_DEFAULT, definition.space.rule)
+        against = "a reference" if reference else "its default config's output"
+        return Op(
+            name=definition.name,
+            summary=f"The Triton kernel {definition.function.__name__}, checked against {against}.",
+            fields=fields_of(shapes),
+            variants=[_Described(name, _Run(definition), spec=spec) for name, spec in specs.items()],
+            defaults=[default],
+            inputs=subject.inputs,
+            reference=subject.reference,
+            tolerance=subject.tolerance,
+            cold=subject.rotated,
+            examples=[dict(shape) for shape in shapes],
+        )
+
+    return decorate
