@@ -5,84 +5,147 @@ from __future__ import annotations
 import enum
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from kernelpick.cli.common import Db, Json, database, live_snapshot, note, print_json, require, write_file
 from kernelpick.cli.snapshots import existing_store
 from kernelpick.core.errors import InputError
-
-if TYPE_CHECKING:
-    from kernelpick.store.bundle import Bundle
+from kernelpick.core.target import Target, parse_target
 
 
 class Format(enum.StrEnum):
     SNAPSHOT = "snapshot"
     BUNDLE = "bundle"
+    AITER = "aiter"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
+_USE = {
+    Format.AITER: "AITER reads a table from its variable, such as AITER_CONFIG_FMOE, in place of all its own files",
+    Format.VLLM: "vLLM reads the Triton MoE files with VLLM_TUNED_CONFIG_FOLDER={}, others only from its own folders",
+    Format.SGLANG: "SGLang reads the MoE files with SGLANG_MOE_CONFIG_DIR={}, in place of all its own",
+}
 
 
 def export(
     kind: Annotated[
         Format,
-        typer.Option("--format", help="snapshot: the live one, for Resolver(path). bundle: all results, for import."),
+        typer.Option(
+            "--format",
+            help="snapshot: the live one, for Resolver(path). bundle: all results, for import. "
+            "aiter, vllm, sglang: that engine's own files.",
+        ),
     ],
-    output: Annotated[Path, typer.Option("-o", "--output", help="The file to write.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The file to write; for an engine, the folder.")],
+    target: Annotated[str | None, typer.Option(help="For an engine: only what it reads on this target.")] = None,
     no_trials: Annotated[bool, typer.Option("--no-trials", help="Leave trials and builds out of a bundle.")] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Write the live snapshot, or the database's results, to a file."""
+    """Write the live snapshot, the database's results, or an engine's tuned files."""
     db_file = os.path.expanduser(database(db).removeprefix("sqlite:///"))  # noqa: PTH111 - Path's can raise.
     if os.path.realpath(output) == os.path.realpath(db_file):
         raise InputError(f"{output} is the database itself; name another file with -o")
+    if target is not None and kind not in _USE:
+        raise InputError(f"a {kind} holds every target; leave --target out")
     details: dict[str, object]
-    if kind is Format.BUNDLE:
+    if kind in _USE:
+        files, notes = _engine_files(kind, None if target is None else parse_target(target), db)
+        _write_folder(output, files)
+        notes.append(_USE[kind].format(output.absolute()))
+        details, what = {"files": sorted(files), "notes": notes}, f"{len(files)} file{'s' * (len(files) > 1)}"
+        if not as_json:
+            note("\n".join(notes))
+    elif kind is Format.BUNDLE:
         with existing_store(db) as store:
             text, counts = store.export_bundle(with_trials=not no_trials)
         details, what = {"records": counts}, ", ".join(f"{count} {name}" for name, count in counts.items())
+        write_file(output, text)
     else:
         snapshot = live_snapshot(db)
-        text, details, what = snapshot.to_json(), {"snapshot": snapshot.digest}, f"snapshot {snapshot.digest[:12]}"
-    write_file(output, text)
+        details, what = {"snapshot": snapshot.digest}, f"snapshot {snapshot.digest[:12]}"
+        write_file(output, snapshot.to_json())
     if as_json:
         print_json({"format": kind.value, "path": str(output), **details})
     else:
         print(f"wrote {what} to {output}")
 
 
+def _engine_files(kind: Format, target: Target | None, db: str | None) -> tuple[dict[str, str], list[str]]:
+    from kernelpick.engines.formats import aiter, sglang, vllm
+
+    notes: list[str] = []
+    if kind is Format.AITER:
+        with existing_store(db) as store:
+            files = aiter.row_files(store.imported_rows(), target)
+    elif kind is Format.SGLANG:
+        files = sglang.snapshot_files(live_snapshot(db), target)
+    else:
+        from kernelpick.engines.vllm_moe.files import tuned_files
+
+        snapshot = live_snapshot(db)
+        files = vllm.snapshot_files(snapshot, target, every_name=target is not None)
+        tuned, notes = tuned_files(snapshot, target)
+        notes += (f"{name} has our winners in place of the imported entries" for name in sorted(files.keys() & tuned))
+        files |= tuned
+    if not files:
+        fix = "Import its files" + (", or tune vllm.triton_moe" if kind is Format.VLLM else "")
+        problem = f"the live snapshot has nothing for {kind}{f' on {target}' if target else ''}. {fix}"
+        raise InputError("\n  ".join([problem, *notes]))
+    return files, notes
+
+
+def _write_folder(folder: Path, files: dict[str, str]) -> None:
+    """Files of other names that are there already stay."""
+    for name, text in files.items():
+        try:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(
+                f"cannot make the folder {(folder / name).parent}: {cause}. Name another with -o"
+            ) from None
+        write_file(folder / name, text)
+
+
 def import_files(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Bundles.", show_default=False)],
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="PATH...",
+            help="Bundles; AITER's, vLLM's or SGLang's tuned files; folders of them.",
+            show_default=False,
+        ),
+    ],
+    target: Annotated[
+        str | None, typer.Option(help="The device of the files that do not name theirs, as in mi300x.")
+    ] = None,
     no_publish: Annotated[bool, typer.Option("--no-publish", help="Leave the live snapshot as it is.")] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Add results from files to the database, and publish. If one file is refused, nothing is added."""
+    """Add results from files to the database, and publish. If a file that you name is refused, nothing is added."""
+    given = None if target is None else parse_target(target)
     require("store")
+    from kernelpick.core.imported.rows import OUTCOMES
+    from kernelpick.engines.formats.summary import remarks, summary
+    from kernelpick.engines.formats.survey import survey
     from kernelpick.store import Store
 
-    bundles = [_read(path) for path in paths]
-    reason = f"import of {paths[0].name}" + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    found = survey(paths, given)
+    reason = f"import of {paths[0].name or paths[0]}" + (f" and {len(paths) - 1} more" if paths[1:] else "")
     with Store(database(db)) as store:
-        report = store.import_bundles(bundles, None if no_publish else reason)
+        report = store.import_bundles(found.bundles, None if no_publish else reason, found.rows)
+    document = summary(found, report)
     if as_json:
-        print_json(report.to_dict())
+        print_json(document)
         return
-    for conflict in report.conflicts:
-        note(f"two promotions for {conflict}")
-    print(", ".join(f"{count} {outcome}" for outcome, count in report.totals.items()))
+    for remark in remarks(document):
+        note(remark)
+    if ops := sorted({reading.op for reading in found.readings if reading.rows}):
+        print(f"read {len(found.readings)} and declined {len(found.declined)} files, for {', '.join(ops)}")
+    print(", ".join(f"{document[outcome]} {outcome}" for outcome in OUTCOMES))
     print(f"snapshot {report.snapshot} is live" if report.snapshot else "`kernelpick snapshot publish` makes them live")
-
-
-def _read(path: Path) -> Bundle:
-    """A file's format is told by its content, whatever its name."""
-    from kernelpick.store import bundle
-
-    try:
-        with path.open("rb") as file:
-            data = file.read(bundle.MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Name a file to import") from None
-    if bundle.is_bundle(data):
-        return bundle.read(data, str(path))
-    raise InputError(f"{path} is in no format that import reads. Give a file from `kernelpick export --format bundle`")

@@ -184,6 +184,6 @@ def _import_withdrawals(connection: sa.Connection, live: Members, restored: Memb
     table = tables.imports
     wanted = set(restored.get(table.name, ()))
     differing = wanted.symmetric_difference(live.get(table.name, ()))
-    op_of = {id_: op for id_, op in connection.execute(sa.select(table.c.id, table.c.op))}
+    op_of = {row.id: row.op for row in connection.execute(sa.select(table.c.id, table.c.op))}
     unsettled = {op_of[id_] for id_ in differing}
     return sorted((withdrawn(connection, table) | {id_ for id_, op in op_of.items() if op in unsettled}) - wanted)

@@ -103,4 +103,6 @@ def _describe(op: ImportedOp, families: Sequence[Values]) -> OpSpec:
         for field in op.fields
     ]
     variants = {op.engine: VariantSpec(op.engine, "", {})}
-    return OpSpec(op.name, op.summary, fields, variants, [Default(op.engine, {})], imported=True, fallbacks=op.fallbacks)
+    return OpSpec(
+        op.name, op.summary, fields, variants, [Default(op.engine, {})], imported=True, fallbacks=op.fallbacks
+    )

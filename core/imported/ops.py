@@ -9,7 +9,7 @@ from typing import Literal
 from kernelpick.core.fields import Field
 from kernelpick.core.values import Value
 
-Rule = Literal["exact", "padded", "power_of_two", "nearest", "bounds", "thirds"]
+Rule = Literal["exact", "padded", "batched", "power_of_two", "nearest", "bounds", "thirds"]
 ANY_ACTIVATION = "any"
 NO_BLOCKS = "none"
 
@@ -92,7 +92,13 @@ _WEIGHTS = [
 _MOE = [*_sizes("E", "N"), *_WEIGHTS]
 _DENSE = [*_sizes("N", "K"), *_WEIGHTS]
 _DOWN = Field("down", False)
-_BF16 = [Field("bias", False), _dtype("dtype"), _dtype("outdtype"), Field("scaleAB", False), Field("bpreshuffle", False)]
+_BF16 = [
+    Field("bias", False),
+    _dtype("dtype"),
+    _dtype("outdtype"),
+    Field("scaleAB", False),
+    Field("bpreshuffle", False),
+]
 
 OPS = {
     op.name: op
@@ -103,8 +109,8 @@ OPS = {
         _gemm("a8w8_blockscale_gemm"),
         _gemm("a8w8_blockscale_bpreshuffle_gemm"),
         _gemm("a4w4_blockscale_gemm"),
-        _gemm("bf16_batched_gemm", sizes="BNK"),
-        _gemm("a8w8_batched_gemm", sizes="BNK"),
+        _gemm("bf16_batched_gemm", sizes="BNK", rule="batched"),
+        _gemm("a8w8_batched_gemm", sizes="BNK", rule="batched"),
         _gemm("mxscale_batched_gemm", sizes="bnk"),
         _gemm("mxscale_bpreshuffle_batched_gemm", sizes="bnk"),
         ImportedOp("aiter.fmoe", "AITER's fused MoE table.", _FMOE, "power_of_two", [{"act_type": ANY_ACTIVATION}]),

@@ -26,6 +26,8 @@ def spans(rule: Rule, family: Values, keys: Sequence[Key]) -> Iterable[Span]:
             return ((count, count, count) for count in sorted(counts))
         case "padded":
             return _padded(set(counts), family.get("N") or family["n"])
+        case "batched":
+            return _batched(set(counts))
         case "power_of_two":
             return _power_of_two(set(counts))
         case "nearest":
@@ -77,6 +79,14 @@ def _padded(counts: set[int], width: int) -> Iterator[Span]:
     starts.update(count // 2 + 1 for count in counts if count == _next_power(count))
     starts.update(count - step + 1 for count in counts for step in (16, 32, 64, 128) if count % step == 0)
     return _steps(starts, pick)
+
+
+def _batched(counts: set[int]) -> Iterator[Span]:
+    def pick(tokens: int) -> int | None:
+        padded = max(_next_power(tokens), 16) if 1 < tokens <= 16384 else 20480 if 1 < tokens <= 20480 else tokens
+        return next((size for size in (tokens, padded) if size in counts), None)
+
+    return _steps({20481, *counts, *(count + 1 for count in counts), *(2**power + 1 for power in range(15))}, pick)
 
 
 def _moe_size(tokens: int) -> int:

@@ -1,0 +1,59 @@
+"""Imported rows as AITER's files: one for each table, merged, with one row for each key."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from kernelpick.core.imported.answers import serves
+from kernelpick.core.imported.compose import first_activation
+from kernelpick.core.imported.ops import OPS
+from kernelpick.core.imported.rows import ImportedRow, standing
+from kernelpick.core.target import Target
+from kernelpick.engines.formats import aiter_triton
+from kernelpick.engines.formats.aiter_tables import LAYOUTS, Layout
+
+
+def row_files(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, str]:
+    """Each file's text by its path. The Triton files lie below `triton/`."""
+    tables = defaultdict(list)
+    files = {}
+    for row in standing(rows):
+        if OPS[row.op].engine != "aiter" or (target and not serves(row.target, target)):
+            continue
+        if row.op in LAYOUTS:
+            tables[row.op].append(row)
+        else:
+            path, text = aiter_triton.write(row)
+            files[f"triton/{path}"] = text
+    return files | {f"{LAYOUTS[op].file}.csv": _table(LAYOUTS[op], own) for op, own in tables.items()}
+
+
+def _table(layout: Layout, rows: Sequence[ImportedRow]) -> str:
+    extra = sorted({name for row in rows for name in row.entries[0][1]} - set(layout.columns))
+    out = io.StringIO()
+    writer = csv.DictWriter(out, [*layout.columns, *extra], extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    # As in AITER's own merge, a measurement that a row's layout lacked is 0.
+    blank = {name: "" if name == "_tag" else 0 for name in layout.columns}
+    for row in _in_order(layout, rows):
+        tokens, config = row.entries[0]
+        time = row.latency_us or row.details.get("us", 0)
+        device = {"gfx": row.target.arch, "arch": row.target.arch, "cu_num": row.target.units}
+        family = {k: int(v) if layout.tokens == "token" and isinstance(v, bool) else v for k, v in row.family.items()}
+        own = {**device, **family, layout.tokens: tokens, "us": time, "duration": time}
+        writer.writerow({**blank, **row.details, **config, **own})
+    return out.getvalue()
+
+
+def _in_order(layout: Layout, rows: Iterable[ImportedRow]) -> Iterable[ImportedRow]:
+    """By device, family and size. AITER lends a MoE shape's first row to other activations, so that one stays first."""
+    names = [field.name for field in OPS[layout.op].fields if field.name != "act_type"]
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.target.name, *map(row.family.get, names), row.entries[0][0]].append(row)
+    for _, kin in sorted(groups.items()):
+        first = first_activation(kin) if len(kin) > 1 else kin[0]
+        yield from sorted(kin, key=lambda row: (row is not first, row.family.get("act_type", "")))
