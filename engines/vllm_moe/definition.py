@@ -34,8 +34,9 @@ _STAGED = "(BLOCK_SIZE_M + BLOCK_SIZE_N) * BLOCK_SIZE_K"
 _SEARCH = " and ".join(
     [
         f"4 * wave_size * num_warps <= {_TILE} <= 128 * wave_size * num_warps",
-        f"(backend == 'hip' or (num_warps >= 4 and BLOCK_SIZE_N >= 32 and {_STAGED} * num_stages <= lds_bytes))",
-        f"(backend == 'hip' or dtype != 'bf16' or 2 * {_STAGED} * (num_stages - 1) <= lds_bytes)",
+        "(backend == 'hip' or (num_warps >= 4 and BLOCK_SIZE_N >= 32))",
+        f"{_STAGED} * (num_stages - 1) <= lds_bytes",
+        f"(dtype != 'bf16' or 2 * {_STAGED} * (num_stages - 1) <= lds_bytes)",
         "(backend != 'hip' or (num_stages == 2 and matrix_instr_nonkdim <= min(BLOCK_SIZE_M, BLOCK_SIZE_N)))",
         f"(dtype == 'bf16' or BLOCK_SIZE_K == {SCALE_BLOCK})",
         "(BLOCK_SIZE_K > 32 or BLOCK_SIZE_M >= 128)",

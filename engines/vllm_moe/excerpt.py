@@ -38,11 +38,6 @@ class Excerpt:
         self._root, self._given = root, given
         self._scopes: dict[str, dict[str, Any]] = {}
 
-    @property
-    def files(self) -> list[Path]:
-        """Those that were needed so far."""
-        return [_file(self._root, module) for module in self._scopes]
-
     def scope(self, module: str) -> dict[str, Any]:
         """The module's globals, as far as they were needed."""
         if module not in self._scopes:

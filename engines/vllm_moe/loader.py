@@ -19,10 +19,9 @@ class Loader:
     """`folder` takes the place of `VLLM_TUNED_CONFIG_FOLDER`, whose own value is never read."""
 
     def __init__(self, root: Path, platform: Platform, folder: Path | None = None) -> None:
-        self.excerpt = Excerpt(root, stand_ins(root, platform, folder))
+        excerpt = Excerpt(root, stand_ins(root, platform, folder))
         self._optimal, self._default, self._file = (
-            self.excerpt.get(MOE, name)
-            for name in ("try_get_optimal_moe_config", "get_default_config", "get_moe_configs")
+            excerpt.get(MOE, name) for name in ("try_get_optimal_moe_config", "get_default_config", "get_moe_configs")
         )
 
     def chosen(self, shape: Mapping[str, Any]) -> Config:
