@@ -62,7 +62,7 @@ class Coverage:
     unused: Sequence[Unused]
 
 
-def coverage(snapshot: Snapshot, usages: Iterable[Usage]) -> list[Coverage]:
+def coverage(snapshot: Snapshot, usages: Iterable[Usage], with_unused: bool = True) -> list[Coverage]:
     """For each target that asked, the busiest first."""
     by_target: dict[str, list[Usage]] = defaultdict(list)
     for usage in usages:
@@ -79,7 +79,7 @@ def coverage(snapshot: Snapshot, usages: Iterable[Usage]) -> list[Coverage]:
             except InputError as error:  # The op has gone or changed since.
                 match, reason = "none", str(error)
             else:
-                used.update(map(id, _answering(snapshot, usage, choice)))
+                used.update(map(id, _answering(snapshot, usage, choice) if with_unused else ()))
                 if is_hit(choice):
                     continue
                 match, reason = choice.match, choice.reason
@@ -92,7 +92,7 @@ def coverage(snapshot: Snapshot, usages: Iterable[Usage]) -> list[Coverage]:
         asked = {usage.op for usage in own}
         unused = [
             Unused(p.subject.op, p.subject.family, p.subject.target.name, w.low, w.high, w.candidate.variant)
-            for p in snapshot.promotions
+            for p in (snapshot.promotions if with_unused else ())
             if (
                 p.subject.op in asked and serves(p.subject.target, target)
                 if p.subject.op in imported

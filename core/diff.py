@@ -106,6 +106,7 @@ def diff(
     new: Snapshot,
     trials: Callable[[Subject], Sequence[Trial]] = lambda subject: (),
     results: Callable[[Subject], Sequence[Mapping[str, Any]]] = lambda subject: (),
+    most_families: int | None = None,
 ) -> Diff:
     """`trials` and `results` are a store's methods of those names. Without them, only two winners give a gain."""
     before, after = ({p.subject: p for p in reversed(snapshot.promotions)} for snapshot in (old, new))
@@ -116,7 +117,12 @@ def diff(
     one_sided = {s for s in before.keys() ^ after.keys() if s.op in imported}
     counts = Counter((s.op, "gains" if s in after else "loses") for s in one_sided)
     notes += (f"op {op} {verb} the entries of {count} families" for (op, verb), count in sorted(counts.items()))
-    for subject in sorted({s for s in (*before, *after) if before.get(s) != after.get(s)} - one_sided, key=describe):
+    changed = sorted(
+        {s for s in before.keys() | after.keys() if before.get(s) != after.get(s)} - one_sided, key=describe
+    )
+    if most_families is not None and len(changed) > most_families:
+        notes.append(f"{len(changed):,} families differ, and the first {most_families} are shown")
+    for subject in changed[:most_families]:
         was = _View(
             old, old.ops.get(subject.op) or new.ops.get(subject.op), before.get(subject, Promotion(subject, ()))
         )

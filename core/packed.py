@@ -61,10 +61,19 @@ class PackedWinners(Sequence[Winner]):
         return iter(self._unpacked())
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, PackedWinners) and self._bytes == other._bytes:
+            return candidates_of(self) == candidates_of(other)
         return isinstance(other, list | PackedWinners) and self._unpacked() == list(other)
 
     def __repr__(self) -> str:
         return repr(self._unpacked())
+
+
+def candidates_of(winners: Sequence[Winner]) -> list[tuple[Candidate, str]]:
+    """Each with its source hash. It unpacks nothing."""
+    if type(winners) is PackedWinners:
+        return [winners._table[number] for number in winners._numbers]
+    return [(winner.candidate, winner.source) for winner in winners]
 
 
 def winning(promotions: Iterable[Promotion]) -> set[tuple[Target, Candidate]]:

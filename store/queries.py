@@ -15,12 +15,13 @@ from kernelpick.core.spec import OpSpec
 from kernelpick.core.trial import Build, Trial
 from kernelpick.core.usage import Usage
 from kernelpick.core.winners import Promotion, Subject
-from kernelpick.store import bundle, history, imports, records, rows, standing, tables, transfer, usage
+from kernelpick.store import bundle, history, imports, progress, records, rows, standing, tables, transfer, usage
 from kernelpick.store.backends import Access
 from kernelpick.store.bundle import Bundle
 from kernelpick.store.database import Database
 from kernelpick.store.history import Entry
 from kernelpick.store.location import file_of, parse_url
+from kernelpick.store.progress import Family, Outcome, Progress
 from kernelpick.store.transfer import ImportReport
 
 PATIENCE_S = 60.0
@@ -77,6 +78,15 @@ class Store:
         """The latest runs, newest first, each with its trials counted by status."""
         with self._database.transaction(Access.READ) as connection:
             return records.campaigns(connection, limit)
+
+    def progress(self, run: int | str | None = None) -> Progress | None:
+        """A run by its id, or the latest of that name, or the latest of all."""
+        with self._database.transaction(Access.READ) as connection:
+            return progress.read(connection, run)
+
+    def outcomes(self, run: Progress, family: Family) -> list[Outcome]:
+        with self._database.transaction(Access.READ) as connection:
+            return progress.outcomes(connection, run, family)
 
     # Builds and trials
 
@@ -204,6 +214,10 @@ class Store:
             return 0
         with self._database.transaction(Access.USAGE) as connection:
             return usage.add(connection, usages)
+
+    def busiest_usage(self, limit: int) -> list[Usage]:
+        with self._database.transaction(Access.READ) as connection:
+            return usage.busiest(connection, limit)
 
     def usage(self, target: str | None = None) -> list[Usage]:
         """Most misses first. `target` is a canonical name."""

@@ -14,6 +14,7 @@ from kernelpick.core.values import Values, canonical_json, content_hash
 from kernelpick.store import backends, tables
 
 _USAGE = tables.usage.c
+_ALL = sa.select(_USAGE.op, _USAGE.target, _USAGE.toolchain, _USAGE.shape, _USAGE.hits, _USAGE.misses)
 _COUNTS = ("hits", "misses")
 # Keys unseen for this long go first. Among the rest counts decide, so that a flood of odd shapes spares the busy ones.
 _IDLE = timedelta(days=7)
@@ -46,9 +47,14 @@ def add(connection: sa.Connection, usages: Sequence[Usage]) -> int:
 
 
 def read(connection: sa.Connection, target: str | None) -> list[Usage]:
-    query = sa.select(_USAGE.op, _USAGE.target, _USAGE.toolchain, _USAGE.shape, _USAGE.hits, _USAGE.misses)
-    found = connection.execute(query if target is None else query.filter_by(target=target)).all()
-    return [
-        Usage(op, owner, Values(json.loads(toolchain)), Values(json.loads(shape)), hits, misses)
-        for op, owner, toolchain, shape, hits, misses in sorted(found, key=lambda row: (-row.misses, -row.hits, *row))
-    ]
+    found = connection.execute(_ALL if target is None else _ALL.filter_by(target=target)).all()
+    return [_usage(*row) for row in sorted(found, key=lambda row: (-row.misses, -row.hits, *row))]
+
+
+def busiest(connection: sa.Connection, limit: int) -> list[Usage]:
+    query = _ALL.order_by((_USAGE.hits + _USAGE.misses).desc(), _USAGE.key).limit(limit)
+    return [_usage(*row) for row in connection.execute(query)]
+
+
+def _usage(op: str, target: str, toolchain: str, shape: str, hits: int, misses: int) -> Usage:
+    return Usage(op, target, Values(json.loads(toolchain)), Values(json.loads(shape)), hits, misses)
