@@ -68,7 +68,7 @@ class Peers:
         if not self._names:
             return []
         sizes = sorted(self._ledger.timed, key=lambda size: abs(size - tokens))
-        found = []
+        found: list[Candidate] = []
         for name in (name for name in self._names if name not in self.out):
             space = self._space(name)
             configs = itertools.islice(itertools.product(*space.values()), _MAX_CONFIGS)

@@ -1,5 +1,7 @@
 """AITER's dense products. `tgemm` picks a kernel from AITER's own tuned tables, as it does in an engine."""
 
+# mypy: disable-error-code="import-not-found"
+
 from __future__ import annotations
 
 import torch

@@ -1,5 +1,7 @@
 """AITER's `fused_moe`, whole: its own sorting, and the two stages that its tuned tables name."""
 
+# mypy: disable-error-code="import-not-found"
+
 from __future__ import annotations
 
 import torch

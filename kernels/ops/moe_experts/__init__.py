@@ -49,7 +49,7 @@ def whole(
 ) -> Tensor:  # fmt: skip
     """For arguments that are checked already, with both biases or neither."""
     arguments = (x, gate_up.codes, gate_up.scales, gate_up_bias, down.codes, down.scales, down_bias)
-    return (_node if is_traced() else _run)(*arguments, topk_ids, topk_weights, activation, routing)  # type: ignore[no-any-return]
+    return (_node if is_traced() else _run)(*arguments, topk_ids, topk_weights, activation, routing)
 
 
 def _run(
