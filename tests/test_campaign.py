@@ -9,6 +9,7 @@ from kernelpick.kernels.registry import builtin_ops
 from kernelpick.tuner.campaign import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload, parse_duration
 from kernelpick.tuner.limits import MAX_BYTES
 from kernelpick.tuner.plan import plan_families
+from kernelpick.tuner.spelling import respelled
 from tests.toy import TOY
 
 GOOD = """\
@@ -39,6 +40,40 @@ def test_a_file_and_python_give_the_same_campaign(read, encoding):
     assert campaign == Campaign(name="kimi-k3-router", budget=300, workloads=[workload])
     [plan] = plan_families(campaign, OPS, CPU)
     assert (plan.sizes, plan.family["dtype"]) == ([1, 8, 16], "bf16")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("budget: 5m", "BUDGET: 5M\nWarm-Start: 'TRUE'\nSampler: Surrogate\nseed: '0'"),
+        ("tokens", "Tokens"),
+        ("[1, 8, 16]", "1, 8, 16"),
+        ("[1, 8, 16]", "[1; 8; 16]"),
+        ("[1, 8, 16]", "['1', 8 16]\n    weight: 1e0"),
+        (" ", "\xa0"),
+        ("\n", "\n\n"),
+        ("\n", "\r"),
+        ("name", "# A title\n---\nname"),
+    ],
+)
+def test_a_file_as_people_type_it_gives_the_same_campaign(read, old, new):
+    assert read(GOOD.replace(old, new)) == read(GOOD)
+
+
+def test_commas_without_spaces_part_numbers(read):
+    assert read(GOOD.replace("[1, 8, 16]", "[1,64,128,256]")).workloads[0].tokens == [1, 64, 128, 256]
+
+
+def test_a_workload_takes_the_spelling_of_its_op():
+    shape = {"Model_Dim": "64", "inter_dim": 64, "EXPERTS": 8, "top_k": 2, "layout": ["Plain"], "deterministic": "TRUE"}
+    typed = Workload(op="MoE_Stage2", shape=shape, tokens=1, variants=["Software"], space={"Combine": "REDUCE"})
+    shape = {"model_dim": 64, "inter_dim": 64, "experts": 8, "top_k": 2, "layout": ["plain"], "deterministic": True}
+    clean = Workload(op="moe_stage2", shape=shape, tokens=1, variants=["software"], space={"combine": "reduce"})
+    assert respelled(typed, OPS) == clean == respelled(clean, OPS)
+    with pytest.raises(InputError, match="'n' is given twice"):
+        respelled(Workload(op="gemm", shape={"n": 1, "N": 2}, tokens=1), OPS)
+    with pytest.raises(InputError, match="unknown op 'Toy'"):
+        respelled(Workload(op="Toy", tokens=1), OPS | {"TOY": TOY})
 
 
 def test_the_shipped_campaigns_plan_by_name():
@@ -89,7 +124,11 @@ TOKENS = "tokens: [1, 8, 16]"
         ("hidden", "hiden", "field 'hiden'. Did you mean 'hidden'?"),
         (", experts: 896", "", "needs the field experts"),
         ("7168", "-7168", "hidden must be a whole number from 1"),
-        ("7168", "'7168'", "got '7168'"),
+        ("7168", "'7k'", "got '7k'"),
+        ("7168", "7,168", "line 5: bad YAML: '7,168' is ambiguous; write 7168"),
+        ("budget: 5m", "budget: 5m\nBudget: 1m", "'budget' is given twice"),
+        ("name", "My campaign\n\nname", "line 1: bad YAML: 'My campaign' is not `key: value`. Put # before a title"),
+        ("name", "```yaml\nname", "line 1: bad YAML: '```yaml' is not `key: value`"),
         ("7168", "7168.0", "got 7168.0"),
         ("896", "896, dtype: int3", "got 'int3'"),
         ("896", "896, tokens: 1", "tokens does not go in shape"),
@@ -99,7 +138,11 @@ TOKENS = "tokens: [1, 8, 16]"
         (TOKENS, "tokens: []", "at least 1 item"),
         (TOKENS, "tokens: [1, 0]", "tokens[1]: Input should be greater than or equal to 1, got 0"),
         (TOKENS, "tokens: [true]", "got True"),
-        (TOKENS, "tokens: 1, 8", "got '1, 8'"),
+        (TOKENS, "tokens: 1, 8k", "got '1, 8k'"),
+        (TOKENS, "tokens: 16,384", "tokens: '16,384' is ambiguous"),
+        (TOKENS, "tokens: [1, 16 384]", "tokens: '16 384' is ambiguous"),
+        (TOKENS, "tokens: [1, 16,384]", "line 6: bad YAML: '16,384' is ambiguous; write 16384, or 16, 384"),
+        (TOKENS, "tokens: [1, 16.384]", "got 16.384"),
         (TOKENS, "tokens: [1,024]", "line 6: bad YAML: '024' is ambiguous"),
         (TOKENS, f"{TOKENS}\n    weight: [1, 2]", "2 weights for 3 token counts"),
         (TOKENS, f"{TOKENS}\n    variants: [fastest]", "variant 'fastest'"),
@@ -109,6 +152,7 @@ TOKENS = "tokens: [1, 8, 16]"
         (TOKENS, f"{TOKENS}\n    {TOKENS}", "line 7: bad YAML: 'tokens' is given twice"),
         ("16]", "16", "bad YAML"),
         ("    shape", "\tshape", "line 5: bad YAML"),
+        ("    shape", "\tshape", "Indent with spaces, not tabs"),
         ("5m", "*absent", "undefined alias"),
         ("5m", "!!python/name:os.getcwd ''", "line 2: bad YAML"),
         ("5m", "!!int [5]", "line 2: bad YAML"),

@@ -22,6 +22,8 @@ from kernelpick.tuner.yaml_file import read_yaml
 _MAX_SECONDS = 30 * 86400
 _UNITS_S = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|sec|s|min|m|h) ?")
+_NUMBER = re.compile(r"(?:0|[1-9][0-9]{0,17})((?:\.[0-9]{1,17})?(?:[eE][-+]?[0-9]{1,2})?)")
+_GROUPED = re.compile(r"(?<![0-9])[0-9]{1,3}[, ][0-9]{3}(?![0-9])")
 
 
 def parse_duration(value: object) -> float:
@@ -128,9 +130,51 @@ class Campaign(_Model):
         if not isinstance(document, dict):
             raise InputError(f"{path} must hold a mapping with name, budget and workloads, got {show(document)}")
         try:
-            return cls.model_validate({"name": file.stem[:MAX_NAME]} | document)
+            return cls.model_validate({"name": file.stem[:MAX_NAME]} | _tidy(document, cls))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
         except pydantic.ValidationError as error:
             raise InputError(f"{path}: {_explain(error)}") from None
+
+
+def _tidy(document: dict[Any, Any], model: type[_Model]) -> dict[Any, Any]:
+    """A file's keys in any letter case, and its numbers in quotes. What is not understood is left to be refused."""
+    tidy: dict[Any, Any] = {}
+    for spelled, value in document.items():
+        key = re.sub(r"[ -]", "_", str(spelled).strip().lower())
+        key = key if key in model.model_fields else spelled
+        if key in tidy:
+            raise InputError(f"{show(key)} is given twice; keep one")
+        if key == "workloads" and isinstance(value, list):
+            value = [_tidy(item, Workload) if isinstance(item, dict) else item for item in value]
+        elif key == "tokens":
+            value = [size for item in (value if isinstance(value, list) else [value]) for size in _sizes(item)]
+        elif key in ("weight", "seed", "patience"):
+            value = list(map(_number, value)) if isinstance(value, list) else _number(value)
+        elif key in ("sampler", "warm_start") and isinstance(value, str):
+            value = {"true": True, "false": False}.get(value.strip().lower(), value.strip().lower())
+        elif key == "name" and type(value) is int:
+            value = str(value)
+        tidy[key] = value
+    return tidy
+
+
+def _number(value: object) -> object:
+    if not isinstance(value, str) or not (parts := _NUMBER.fullmatch(value.strip())):
+        return value
+    return float(value) if parts[1] else int(value)
+
+
+def _sizes(value: object) -> list[object]:
+    """Text such as `1, 8; 16` is a list."""
+    if not isinstance(value, str):
+        return [value]
+    if _GROUPED.search(value):
+        raise InputError(
+            f"tokens: {show(value)} is ambiguous. Write a list as [16, 384], and a number with no separator, as 16384"
+        )
+    sizes = [_number(word) for word in re.split(r"[,;|\s]+", value.strip())]
+    return sizes if all(isinstance(size, int) for size in sizes) else [value]
 
 
 def _explain(error: pydantic.ValidationError) -> str:
