@@ -29,7 +29,7 @@ def plan(
     tp: Annotated[int, typer.Option(min=1, max=_MAX_RANKS, help="The ranks of tensor parallelism.")] = 1,
     ep: Annotated[int, typer.Option(min=1, max=_MAX_RANKS, help="The ranks that the experts are dealt out to.")] = 1,
     engine: Annotated[
-        str | None, typer.Option(help="vllm: plan vLLM's own kernel for bf16 and block-FP8 experts.")
+        str | None, typer.Option(help="vllm: plan only vLLM's own kernel, for bf16 and block-FP8 experts.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16 or fp16, in place of the config's.")] = None,
     dequantized: Annotated[

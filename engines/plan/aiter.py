@@ -23,7 +23,13 @@ Reader = Callable[[Cells], tuple[int, list[Call]]]
 
 
 def plan_aiter(text: str, path: Path, options: Options, draft: Draft) -> Tally:
-    table = read_table(text, str(path), {*_GEMM, *_MOE, *_GDN, *_PREFILL}, least=2)
+    known = {*_GEMM, *_MOE, *_GDN, *_PREFILL}
+    if len(known.intersection(re.findall(r"\w+", text.lower()))) < 2:
+        raise InputError(
+            f"{path} is not a model's config (JSON), an AITER list (with a header such as M,N,K) or a TunableOp file "
+            "(with rows such as GemmTunableOp_Half_TN,tn_4096_8_1024)"
+        )
+    table = read_table(text, str(path), known, least=2)
     kind, reader = _reader(table, path, options, draft)
     tally = Tally(str(path), f"AITER {kind}")
     for row in table.rows:
@@ -96,7 +102,9 @@ def _moe(options: Options, draft: Draft, cells: Cells) -> tuple[int, list[Call]]
     )
     if not cells.flag("use_g1u1", default=True) or cells.flag("doweight_stage1"):
         raise InputError("the ops for experts are gated, and apply the routing weights last")
-    if weights.startswith("float4") and scales == "per_1x32":
+    if "shared_expert_id" in cells:
+        raise InputError("no op fuses a shared expert of another dtype")
+    if weights.startswith("float4") and scales == "per_1x32" and not options.engine:
         calls = mxfp4_calls(experts)
         if _dtype(cells, "q_dtype_a", "bf16") != "bf16":
             draft.assume("rows that quantise the activations of MXFP4 experts are run with bf16 activations")

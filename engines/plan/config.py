@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Config:
-    """Each getter takes all the names that a key goes by. Null is the same as absent."""
+    """Each getter takes all the names that a key goes by. Null and empty text are the same as absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self._prefix = prefix
@@ -27,7 +27,7 @@ class Config:
             key = spelled.strip().lower()
             if key in self._values:
                 raise InputError(f"{show(prefix + key)} is given twice; keep one")
-            if value is not None:
+            if value is not None and value != "":
                 self._values[key] = value
 
     def __contains__(self, name: str) -> bool:
@@ -66,7 +66,7 @@ class Config:
         return self._get(names, _flag, "true or false")
 
     def word(self, *names: str) -> str | None:
-        return self._get(names, _word, "a name")
+        return self._get(names, _name, "a plain name")
 
     def words(self, *names: str) -> list[str] | None:
         return self._get(names, lambda value: _each(_word, value), "a list of names")
@@ -112,6 +112,11 @@ def _flag(value: Any) -> bool | None:
 
 def _word(value: Any) -> str | None:
     return value.strip().lower() if isinstance(value, str) else None
+
+
+def _name(value: Any) -> str | None:
+    word = _word(value)
+    return word if word and re.fullmatch(r"[a-z0-9_.+-]{0,79}[a-z0-9_]", word) else None
 
 
 def _each(convert: Callable[[Any], T | None], value: Any) -> list[T] | None:

@@ -17,6 +17,7 @@ from kernelpick.engines.vllm_moe import fields as vllm
 from kernelpick.tuner.limits import MAX_BYTES, MAX_NAME, MAX_NODES, MAX_SIZES, MAX_WORKLOADS
 
 _SECONDS_PER_SIZE = 3
+_SECONDS_PER_VLLM_SIZE = 10
 _MAX_MINUTES = 24 * 60
 
 
@@ -44,7 +45,8 @@ class Family:
 
 
 class Draft:
-    def __init__(self) -> None:
+    def __init__(self, engine: str | None) -> None:
+        self._engine = engine
         self._ops = {name: (spec.fields, spec.requires) for name, spec in shipped().ops.items()}
         self._ops[vllm.NAME] = (vllm.FIELDS, vllm.REQUIRES)
         self.families: dict[tuple[str, Values], Family] = {}
@@ -53,6 +55,8 @@ class Draft:
 
     def key(self, call: Call) -> tuple[str, Values]:
         """One spelling for the call's family. Raises `InputError` for one that the op does not take."""
+        if self._engine and call.op != vllm.NAME:
+            raise InputError("vLLM reads no winners for these. To call kernelpick's own ops, plan without --engine")
         fields, requires = self._ops[call.op]
         try:
             family = check_fields(call.op, fields, call.shape)
@@ -88,7 +92,8 @@ class Draft:
     @property
     def budget(self) -> str:
         sizes = sum(len(family.calls) for family in self.families.values())
-        return f"{min(_MAX_MINUTES, -(sizes * _SECONDS_PER_SIZE // -60))}m"
+        seconds = sizes * (_SECONDS_PER_VLLM_SIZE if self._engine else _SECONDS_PER_SIZE)
+        return f"{min(_MAX_MINUTES, -(seconds // -60))}m"
 
     def to_yaml(self, name: str, remarks: Iterable[str]) -> str:
         """Each workload is one line that needs no other, so that any may be deleted."""

@@ -144,7 +144,7 @@ def _experts(rank: Rank, calls: int, experts: Experts) -> None:
     method = rank.quantization.of(*_ROUTED)
     notes = []
     try:
-        if rank.options.engine == "vllm" and method != MXFP4:
+        if rank.options.engine == "vllm":
             plain = method is None or rank.options.dequantized
             planned = [vllm_call(experts, None if plain else method, rank.quantization.block)]
         else:

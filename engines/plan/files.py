@@ -61,7 +61,7 @@ def source_file(path: Path) -> Path:
 
 def plan_files(paths: Sequence[Path], options: Options) -> Plan:
     """Raises `InputError` for a file that cannot be read, and if nothing is left to tune."""
-    draft, lists, files = Draft(), [], list(map(source_file, paths))
+    draft, lists, files = Draft(options.engine), [], list(map(source_file, paths))
     for path in files:
         text = read_text(path, MAX_BYTES)
         if not text.strip():

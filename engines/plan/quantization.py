@@ -66,7 +66,8 @@ def _globs(pattern: str) -> list[str]:
     if not pattern.startswith("re:"):
         return [f"*.{_LAYER.sub('', pattern)}.*"]
     plain = re.sub(r"\.[*+]|\\d[*+]?|\[0-9\][*+]?", "*", pattern[3:].replace(r"\.", "/")).replace("/", ".")
-    todo, globs = [f"({plain})"], []
+    todo = [f"({plain})"]
+    globs: list[str] = []
     for _ in range(4 * _MAX_GLOBS):
         if not todo:
             return globs

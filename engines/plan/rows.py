@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
@@ -13,6 +14,7 @@ from kernelpick.engines.plan.draft import Call, Draft
 _WHOLE = re.compile(r"\+?([0-9]{1,12})(?:[.,]00?)?")
 # A size is whole, so 1.024 can only be a thousand and more. 1.000 may be one.
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?![.,]000$)([.,'\s])[0-9]{3}(?:\1[0-9]{3}){0,2}")
+_EXPONENT = re.compile(r"[1-9](?:[.,]([0-9]{1,15}))?[eE]\+?([0-9]{1,2})")
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -76,9 +78,7 @@ class Cells:
 
     def size(self, column: str) -> int:
         text = self._cells[column]
-        whole = _WHOLE.fullmatch(text)
-        size = int(whole[1]) if whole else int(re.sub(r"\D", "", text)) if _GROUPED.fullmatch(text) else 0
-        if not size:
+        if not (size := _size(text)):
             raise BadRowError(f"{column} must be a whole number from 1, in plain digits; got {show(text)}")
         return size
 
@@ -87,3 +87,16 @@ class Cells:
         if (truth := _TRUTH.get(text.lower().removesuffix(".0"))) is None:
             raise BadRowError(f"{column} must be True or False, got {show(text)}")
         return truth
+
+
+def _size(text: str) -> int:
+    """Zero for text that is no size."""
+    if whole := _WHOLE.fullmatch(text):
+        return int(whole[1])
+    if _GROUPED.fullmatch(text):
+        return int(re.sub(r"\D", "", text))
+    # A spreadsheet's 3.28E+04 has lost digits, and its 3.2768E+04 has not.
+    if (parts := _EXPONENT.fullmatch(text)) and int(parts[2]) <= len(parts[1] or ""):
+        size = Decimal(text.replace(",", "."))
+        return int(size) if size == int(size) else 0
+    return 0
