@@ -58,7 +58,7 @@ class TunedKernel:
     def _device(self) -> Callable[[], int]:
         """Triton launches on the current device, wherever the tensors are."""
         on_gpu = not self.definition.is_interpreted and torch.cuda.is_available()
-        return current_device if on_gpu else lambda: -1  # type: ignore[no-any-return]
+        return current_device if on_gpu else lambda: -1
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         return functools.partial(self.run, grid=grid, warmup=False)
@@ -79,7 +79,7 @@ class TunedKernel:
             return chooser.warm_up(self._device(), args, kwargs)
         values, form = (*args, *kwargs.values()), (len(args), *kwargs)
         getter = self._getters.get(form) or self._getter(form)
-        key = (getter, getter(values), self._device(), *[getattr(value, "dtype", None) for value in values])
+        key: Args = (getter, getter(values), self._device(), *[getattr(value, "dtype", None) for value in values])
         if decision := chooser.decisions.get(key):
             try:
                 if decision.config.pre_hook:

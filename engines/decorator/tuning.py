@@ -104,7 +104,7 @@ class _Subject:
 
     @property
     def rotated(self) -> Sequence[str]:
-        return self.definition.fn.arg_names if self.cold is None else self.cold  # type: ignore[no-any-return]
+        return self.definition.fn.arg_names if self.cold is None else self.cold
 
     def _label(self, name: str, tensor: torch.Tensor) -> str:
         # A family's sizes share the copies of what is cold, and one size's indices would lead another astray.
