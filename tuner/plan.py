@@ -11,6 +11,7 @@ from kernelpick.core.spec import OpSpec, find_op
 from kernelpick.core.target import Target
 from kernelpick.core.values import Value, Values, spell
 from kernelpick.tuner.campaign import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload
+from kernelpick.tuner.spelling import respelled
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def plan_families(campaign: Campaign, ops: Mapping[str, OpSpec], target: Target)
     for index, workload in enumerate(campaign.workloads):
         weights = workload.weight * (len(workload.tokens) // len(workload.weight))
         try:
+            workload = respelled(workload, ops)
             for new in _plans(workload, find_op(ops, workload.op), target):
                 plan = plans.setdefault((workload.op, new.family), new)
                 if plan != new:
