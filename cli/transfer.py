@@ -104,7 +104,9 @@ def _write_folder(folder: Path, files: dict[str, str]) -> None:
         try:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+            cause = (
+                "a file is in the way" if isinstance(error, FileExistsError | NotADirectoryError) else error.strerror
+            )
             raise InputError(
                 f"cannot make the folder {(folder / name).parent}: {cause}. Name another with -o"
             ) from None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from kernelpick.core.choice import Choice, Match
 from kernelpick.core.errors import InputError
@@ -22,11 +23,11 @@ from kernelpick.core.winners import CompiledDefault, Promotion, Winner
 # How far outside its range a winner is stretched before a default made for that size is the better guess.
 NEAR_FACTOR = 2
 _BARRED = "gave a wrong result or a fault in this family"
+_EDITED = "the variant's source has changed"
 _PRODUCT_ORDER = {name: place for place, name in enumerate(PRODUCTS)}
 
 
-@dataclass(frozen=True, slots=True)
-class _Offer:
+class _Offer(NamedTuple):
     promotion: Promotion
     winner: Winner
     own: bool
@@ -118,28 +119,25 @@ def is_own(asked: Target, owner: Target) -> bool:
 
 def _offers(
     snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, tokens: int, toolchain: Mapping[str, str]
-) -> list[_Offer]:
-    offers = []
+) -> Iterator[_Offer]:
+    """Best first. Most lookups take the first, so each is made only when it is reached."""
+    ranked: list[tuple[tuple[Any, ...], Promotion, Winner, list[str]]] = []
     for promotion in snapshot.promotions_of(spec.name, family):
-        subject = promotion.subject
-        if subject.target.arch != target.arch:
+        owner = promotion.subject.target
+        if owner.arch != target.arch:
             continue
-        upgraded = differences(toolchain, subject.toolchain)
+        theirs, ours = owner.facts["units"], target.facts["units"]
+        device = not is_own(target, owner), abs(math.log(theirs / ours)) if theirs and ours else 0
+        product = _PRODUCT_ORDER.get(owner.product or "", -1), owner.name
+        upgraded, size = differences(toolchain, promotion.subject.toolchain), max(tokens, 0.5)
         for winner in promotion.winners:
             variant = spec.variants.get(winner.candidate.variant)
-            edited = ["the variant's source has changed"] if variant and variant.source != winner.source else []
-            distance = max(winner.low / max(tokens, 0.5), tokens / winner.high, 1)
-            offers.append(_Offer(promotion, winner, is_own(target, subject.target), distance, upgraded + edited))
-
-    def rank(offer: _Offer) -> tuple[Any, ...]:
-        owner = offer.promotion.subject.target
-        theirs, ours = owner.facts["units"], target.facts["units"]
-        units_gap = abs(math.log(theirs / ours)) if theirs and ours else 0
-        # Between two ranges the one above wins a tie: a larger tile wastes less than a smaller one repeats.
-        place = (offer.distance, bool(offer.stale), offer.winner.high < tokens)
-        return (not offer.own, units_gap, *place, _PRODUCT_ORDER.get(owner.product or "", -1), owner.name)
-
-    return sorted(offers, key=rank)
+            stale = [*upgraded, _EDITED] if variant and variant.source != winner.source else upgraded
+            distance = max(winner.low / size, tokens / winner.high, 1)
+            # Between two ranges the one above wins a tie: a larger tile wastes less than a smaller one repeats.
+            ranked.append(((*device, distance, bool(stale), winner.high < tokens, product), promotion, winner, stale))
+    for (borrowed, _, distance, *_), promotion, winner, stale in sorted(ranked, key=operator.itemgetter(0)):
+        yield _Offer(promotion, winner, not borrowed, distance, stale)
 
 
 def _too_far(offer: _Offer, spec: OpSpec, tokens: int, default_at: Callable[[int], Candidate | None]) -> str | None:

@@ -12,14 +12,20 @@ import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError, show
 from kernelpick.core.fields import check_fields
+from kernelpick.core.imported.compose import compose
 from kernelpick.core.imported.ops import OPS, ImportedOp
 from kernelpick.core.imported.rows import CELL, NAME, ImportedRow, Verdict, judge
 from kernelpick.core.imported.rules import never_picked
+from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import parse_target
 from kernelpick.core.toolchain import parse_toolchain
 from kernelpick.core.values import Values
+from kernelpick.core.winners import Promotion
 from kernelpick.store import records, tables
 from kernelpick.store.checks import Misfit, list_of, mapping_of, optional, pair, record, such_that, text, whole
+
+_UIDS = sa.select(tables.imports.c.id, tables.imports.c.uid)
+_last: dict[frozenset[str], tuple[list[OpSpec], list[Promotion]]] = {}
 
 
 def add(connection: sa.Connection, standing: Sequence[int], rows: Sequence[ImportedRow]) -> list[Verdict]:
@@ -43,6 +49,17 @@ def load(connection: sa.Connection, ids: Sequence[int]) -> list[ImportedRow]:
         for table in content
         for row in _rows(op, table)
     ]
+
+
+def composed(connection: sa.Connection, ids: Sequence[int]) -> tuple[list[OpSpec], list[Promotion]]:
+    """The last result is kept, since a tuner composes often. A uid stands for the same rows in any database."""
+    wanted = set(ids)
+    uids = frozenset(row.uid for row in connection.execute(_UIDS) if row.id in wanted)
+    if (result := _last.get(uids)) is None:
+        result = compose(load(connection, ids))
+        _last.clear()
+        _last[uids] = result
+    return result
 
 
 def _table(rows: Sequence[ImportedRow]) -> dict[str, Any]:

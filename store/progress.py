@@ -92,7 +92,7 @@ def _families(connection: sa.Connection, runs: Sequence[int]) -> list[Family]:
     for subject, status, count in connection.execute(tally.group_by(_TRIAL.subject_id, _TRIAL.status)):
         counts.setdefault(subject, {})[status] = count
     promoted = sa.select(_PROMOTION.subject_id, _PROMOTION.results).where(_PROMOTION.campaign_id.in_(runs))
-    results = {subject: result for subject, result in connection.execute(promoted.order_by(_PROMOTION.sequence))}
+    results = dict(connection.execute(promoted.order_by(_PROMOTION.sequence)).tuples().all())
     involved = sa.union(tally.with_only_columns(_TRIAL.subject_id), promoted.with_only_columns(_PROMOTION.subject_id))
     subjects = sa.select(tables.subjects).where(tables.subjects.c.id.in_(involved)).order_by(tables.subjects.c.id)
     return [

@@ -10,7 +10,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kernelpick.core.imported.compose import compose as compose_imported
 from kernelpick.core.snapshot import Snapshot, shipped
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.values import canonical_json, content_hash
@@ -150,7 +149,7 @@ def compose(connection: sa.Connection) -> tuple[Snapshot, Members]:
     promotions = load_promotions(connection, list(promotion_ids(connection).values()))
     ops = _ops(connection, promotions)
     batches = import_ids(connection)
-    their_ops, theirs = compose_imported(imports.load(connection, batches))
+    their_ops, theirs = imports.composed(connection, batches)
     specs = shipped().ops | {spec.name: spec for spec in (*ops.values(), *their_ops)}
     snapshot = Snapshot(specs.values(), [*promotions.values(), *theirs, *shipped().promotions], shipped().compiled)
     members = {tables.ops.name: sorted(ops), tables.promotions.name: sorted(promotions), tables.imports.name: batches}

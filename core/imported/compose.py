@@ -85,7 +85,8 @@ def _winners(
     """Neighbouring ranges with one config are joined."""
     joined: list[tuple[int, int, Values, dict[int, float]]] = []
     for low, high, key in spans:
-        start, listed = low, {}
+        start = low
+        listed: dict[int, float] = {}
         if joined and joined[-1][1:3] == (low - 1, configs[key]):
             start, _, _, listed = joined.pop()
         if isinstance(key, int) and key in times and low <= max(key, 1) <= high:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,29 +90,43 @@ def standing(rows: Iterable[ImportedRow]) -> list[ImportedRow]:
 
 def judge(known: Iterable[ImportedRow], incoming: Sequence[ImportedRow]) -> tuple[list[Verdict], list[ImportedRow]]:
     """A verdict for each incoming row, and those of them that must be stored."""
-    slots: Mapping[tuple[Any, ...], list[ImportedRow]] = by_slot(known)
-    seen: dict[tuple[Any, ...], set[tuple[Any, ...]]] = {}
-    stored = {row for rivals in slots.values() for row in rivals}
-    leaders: dict[tuple[Any, ...], ImportedRow] = {}
+    slots = by_slot(known)
+    contests: dict[tuple[Any, ...], _Contest] = {}
     verdicts, new = [], []
     for row in incoming:
-        if (slot := row.slot) not in seen:
-            seen[slot] = {(entry, rival.latency_us) for rival in slots.get(slot, ()) for entry in rival.entries}
-            if slot in slots:
-                leaders[slot] = best(slots[slot])
-        claims = {(entry, row.latency_us) for entry in row.entries}
-        if (leader := leaders.get(slot)) is None:
-            verdicts.append(Verdict(added=len(claims)))
-        elif differing := len(claims - seen[slot]):
-            verdicts.append(Verdict(0, len(claims) - differing, differing, _conflict(row, leader)))
+        if rivals := slots[slot := row.slot]:
+            contest = contests.get(slot) or contests.setdefault(slot, _Contest(rivals))
+            verdicts.append(contest.verdict(row))
+            if contest.enter(row):
+                new.append(row)
         else:
-            verdicts.append(Verdict(duplicate=len(claims)))
-        seen[slot] |= claims
-        if row not in stored:
-            stored.add(row)
+            verdicts.append(Verdict(added=len(row.entries)))
+            rivals.append(row)
             new.append(row)
-            leaders[slot] = best([leader, row]) if leader else row
     return verdicts, new
+
+
+class _Contest:
+    """One slot's rows so far."""
+
+    def __init__(self, rivals: Sequence[ImportedRow]) -> None:
+        self._rows, self._leader = set(rivals), best(rivals)
+        self._claims = {(entry, row.latency_us) for row in rivals for entry in row.entries}
+
+    def verdict(self, row: ImportedRow) -> Verdict:
+        differing = sum((entry, row.latency_us) not in self._claims for entry in row.entries)
+        # A file with only some of another's entries, or in another order, answers otherwise too.
+        contests = differing or (row not in self._rows and row.entries != self._leader.entries)
+        return Verdict(0, len(row.entries) - differing, differing, _conflict(row, self._leader) if contests else "")
+
+    def enter(self, row: ImportedRow) -> bool:
+        """False if it is there already."""
+        if row in self._rows:
+            return False
+        self._rows.add(row)
+        self._claims.update((entry, row.latency_us) for entry in row.entries)
+        self._leader = best([self._leader, row])
+        return True
 
 
 def _conflict(row: ImportedRow, rival: ImportedRow) -> str:

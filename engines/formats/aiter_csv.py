@@ -20,7 +20,6 @@ from kernelpick.engines.formats.text import Row, Table, column_key, read_table
 # AITER's own inference, for tables from before the gfx column.
 _ARCH_OF_UNITS = {256: "gfx950", 304: "gfx942", 80: "gfx942"}
 _IGNORED_FROM_US = 10_000
-_TEXT = ("libtype", "kernelName", "kernelName1", "kernelName2")
 
 
 def read(path: Path, text: str, given: Target | None) -> Reading:
@@ -49,14 +48,16 @@ class _Reader:
         self._time = next((name for name in TIMES if name in columns), "")
         self._config = {column_key(name): name for name in layout.config}
         self._details = {column_key(name): name for name in DETAILS if column_key(name) in columns}
+        # The tables spell this one in two ways.
+        error = "err_ratio" if "err_ratio" in layout.columns else "errRatio"
+        self._details |= {key: error for key in ("err_ratio", "errratio") if key in columns}
         self._details |= {key: key for key in columns if key.startswith("base_") and NAME.fullmatch(key)}
         self._keys = [column_key(field.name) for field in self._op.fields]
         known = {*self._keys, *self._config, *self._details, *TIMES, column_key(layout.tokens), self._arch, "cu_num"}
         self._extra = {key: heading for key, heading in columns.items() if key not in known}
         for heading in self._extra.values():
-            if not NAME.fullmatch(heading):
-                raise InputError(f"{path} has the column {show(heading)}, which is none of AITER's; remove it")
-            self.reading.note(f"the column {heading} is not in AITER's present layout, and is kept in the config")
+            fate = "kept in the config" if NAME.fullmatch(heading) else "left out"
+            self.reading.note(f"the column {show(heading)} is not in AITER's present layout, and is {fate}")
         # Writers leave out the empty cells of these at the end of a row.
         optional = [key in self._extra or key.startswith(("_tag", "base_", "rocm")) for key in columns]
         self._may_lack = [*reversed(optional), False].index(False)
@@ -121,12 +122,16 @@ class _Reader:
                 if (default := self._layout.config[name]) is None:
                     raise InputError(f"{name} is empty")
                 config[name] = default
-            elif name in _TEXT:
-                config[name] = cells.plain(name, text.lower() if name == "libtype" else text)
+            elif name == "libtype":
+                if not (text.isascii() and text.isidentifier()):
+                    raise InputError(f"libtype must be a library's name, as in ck or asm, got {show(text)}")
+                config[name] = cells.plain(name, text.lower())
+            elif name.startswith("kernelName"):
+                config[name] = cells.plain(name, text)
             else:
                 config[name] = cells.whole(name, text)
         for key, name in self._extra.items():
-            if text := cell[key]:
+            if (text := cell[key]) and NAME.fullmatch(name):
                 config[name] = (
                     int(text) if text.isascii() and text.isdigit() and len(text) < 19 else cells.plain(name, text)
                 )

@@ -135,7 +135,9 @@ def layout_of(path: Path, columns: Collection[str]) -> Layout:
         raise InputError(f"{path} could be any of AITER's tables with these columns. Put one in its name: {names}")
     layout = (told or named)[0]
     keys = [layout.tokens, *(field.name for field in OPS[layout.op].fields)]
-    for name in (*keys, *(name for name, default in layout.config.items() if default is None)):
+    # The first MoE files named their one kernel in `tag`.
+    kernels = [name for name in layout.config if name.startswith("kernelName") and "tag" not in columns]
+    for name in (*keys, *kernels, *(name for name, default in layout.config.items() if default is None)):
         if column_key(name) not in columns and name != LATER_KEYS.get(layout.op):
             raise InputError(f"{path} lacks the column {name} of AITER's {layout.file}; add it")
     # Read as a config, a key of another table would merge rows that differ in it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from kernelpick.core.values import Values
 
 MAX_ENTRIES = 20_000
 MAX_PARAMETERS = 64
+_SIZE = re.compile(r"BLOCK_SIZE_|GROUP_SIZE_|tile_|num_(warps|stages)", re.IGNORECASE)
 
 
 def read_object(text: str, path: Path) -> dict[str, Any]:
@@ -50,6 +52,8 @@ def config_of(entry: Any, place: str) -> Values:
         if (isinstance(value, str) and value.strip().lower() in ("true", "false", "null")) or _is_numeral(value):
             raise InputError(f"{place}: {name} is the text {show(value)}; remove its quotation marks")
         is_number = isinstance(value, int | float) and abs(value) < 2**63 and math.isfinite(value)
+        if _SIZE.match(name) and (isinstance(value, bool) or not is_number):
+            raise InputError(f"{place}: {name} must be a number, got {show(value)}")
         if not (value is None or is_number or (isinstance(value, str) and CELL.fullmatch(value))):
             raise InputError(f"{place}: {name} must be a number, true, false, null or plain text, got {show(value)}")
     return Values({name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in entry.items()})

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import codecs
 import csv
+import functools
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,23 +105,34 @@ def read_table(text: str, origin: str, known: Iterable[str], least: int = 3) -> 
     Whatever stands above that line is a title. A header that comes again, as in files joined end to end, is skipped.
     """
     names = sorted(set(known))
-    wanted = set(map(column_key, names))
+    wanted = {_squeezed(column_key(name)): column_key(name) for name in names}
+
+    @functools.cache
+    def key_of(heading: str) -> str:
+        key = column_key(heading)
+        return key if key in map(column_key, names) else wanted.get(_squeezed(key), key)
+
     for skip, line in enumerate(text.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]):
         for separator in SEPARATORS:
-            keys = {column_key(cell.strip().strip('"')) for cell in line.split(separator, MAX_COLUMNS)}
-            if len(wanted & keys) >= least and not line.lstrip().startswith("#"):
-                return _table(split_rows(text, separator, origin, skip), separator, origin)
+            keys = {_squeezed(column_key(cell.strip().strip('"'))) for cell in line.split(separator, MAX_COLUMNS)}
+            if len(wanted.keys() & keys) >= least and not line.lstrip().startswith("#"):
+                return _table(split_rows(text, separator, origin, skip), separator, origin, key_of)
     raise InputError(
         f"{origin} has no header in its first {MAX_TITLE_LINES} lines: none names {least} known columns, such as "
         f"{', '.join(names[:8])}, parted by commas, semicolons, tabs or bars"
     )
 
 
-def _table(lines: Iterator[tuple[int, list[str]]], separator: str, origin: str) -> Table:
+def _squeezed(key: str) -> str:
+    """So that `Kernel Name` is `kernelName`. A leading underscore stays, as AITER has both `tag` and `_tag`."""
+    return key[:1] + key[1:].replace("_", "")
+
+
+def _table(lines: Iterator[tuple[int, list[str]]], separator: str, origin: str, key_of: Callable[[str], str]) -> Table:
     first, headings = next(lines)
     if len(headings) > MAX_COLUMNS:
         raise InputError(f"{origin} has over {MAX_COLUMNS} columns")
-    keys = list(map(column_key, headings))
+    keys = list(map(key_of, headings))
     while not keys[-1]:
         keys.pop()
     if twice := [key for key in keys if key and keys.count(key) > 1]:
@@ -129,10 +141,10 @@ def _table(lines: Iterator[tuple[int, list[str]]], separator: str, origin: str) 
     named = sorted(filter(None, keys))
     rows = []
     for line, cells in lines:
-        if column_key(next(filter(None, cells))) in named and len(again := list(filter(None, cells))) >= 2:
-            if list(map(column_key, cells[: len(keys)])) == keys:
+        if key_of(next(filter(None, cells))) in named and len(again := list(filter(None, cells))) >= 2:
+            if list(map(key_of, cells[: len(keys)])) == keys:
                 continue
-            if sum(column_key(cell) in named for cell in again) * 2 > len(again):
+            if sum(key_of(cell) in named for cell in again) * 2 > len(again):
                 raise InputError(f"{origin}, line {line}: a second header, with other columns. Keep one table a file")
         missing = max(len(keys) - len(cells), 0)
         cells += [""] * missing
