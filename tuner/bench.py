@@ -64,7 +64,7 @@ class Bench:
         return objection is None and candidate not in self.ledger.failures and candidate.variant not in self._peers.out
 
     def defaults(self, tokens: int) -> list[Candidate]:
-        """The first is the default, and the last is PyTorch."""
+        """The first is the default, and the last is the baseline."""
         return list(self.plan.spec.legal_defaults(self.plan.shape(tokens), self.target))
 
     def incumbent(self, tokens: int) -> Candidate:

@@ -38,7 +38,8 @@ class FamilyResult:
     """`failures` counts candidates by cause, each cause with one example. The other counts are this run's.
 
     `weight_bytes` and `floor_us` are those of the smallest size. `checked_against` is `reference`, or `default` for
-    a decorated kernel that has none. `baseline` is what speed-ups are over: `PyTorch`, or such a kernel's `default`.
+    a decorated kernel that has none. `baseline` is what speed-ups are over: `PyTorch`, such a kernel's `default`,
+    or the variant of an op's last default where that is a Triton kernel.
     """
 
     op: str
@@ -116,8 +117,15 @@ def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Wi
         compiled=bench.ledger.counts["compiled"],
         trials=bench.ledger.counts["trials"],
         checked_against="default" if check == AGAINST_DEFAULT else "reference",
-        baseline="default" if check else "PyTorch",
+        baseline=_baseline_name(bench, bench.plan.sizes[0]),
     )
+
+
+def _baseline_name(bench: Bench, tokens: int) -> str:
+    if check_of(bench.plan.spec):
+        return "default"
+    variant = bench.plan.spec.variants[bench.defaults(tokens)[-1].variant]
+    return variant.name if variant.compiles else "PyTorch"
 
 
 def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner]) -> SizeResult:
@@ -140,7 +148,7 @@ def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner
     )
     if baseline_us:
         result["speedup"] = round(baseline_us / latency_us, 3)
-        result["torch_us"] = None if check_of(bench.plan.spec) else round(baseline_us, 3)
+        result["torch_us"] = round(baseline_us, 3) if _baseline_name(bench, tokens) == "PyTorch" else None
     if build := bench.ledger.builds.get(candidate):
         result["spills"] = build.resources.get("spills")
     if floor_us := bench.floors.get(tokens, (0, None))[1]:
