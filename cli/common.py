@@ -42,8 +42,8 @@ Devices = Annotated[
 ]
 
 _EXTRAS = {
-    "store": ("sqlalchemy", "alembic"),
-    "server": ("sqlalchemy", "alembic", "fastapi", "uvicorn", "prometheus_client"),
+    "store": ("sqlalchemy", "alembic", "jinja2"),
+    "server": ("sqlalchemy", "alembic", "jinja2", "fastapi", "uvicorn", "prometheus_client"),
     "tuner": ("sqlalchemy", "alembic", "optuna", "pydantic", "yaml", "scipy", "threadpoolctl", "torch"),
 }
 
@@ -81,6 +81,12 @@ def pairs(arguments: list[str] | None) -> list[tuple[str, str]]:
         if "=" not in argument:
             raise InputError(f"{show(argument)} is not name=value; write it as in tokens=8")
     return [(name.strip(), value) for name, _, value in (argument.partition("=") for argument in arguments or ())]
+
+
+def refuse_the_database(output: Path, db: str | None) -> None:
+    db_file = os.path.expanduser(database(db).removeprefix("sqlite:///"))  # noqa: PTH111 - Path's can raise.
+    if os.path.realpath(output) == os.path.realpath(db_file):
+        raise InputError(f"{output} is the database itself; name another file")
 
 
 def write_file(path: Path, text: str) -> None:

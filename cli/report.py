@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kernelpick.cli.common import Db, Json, console, database, print_json, require, table
+from kernelpick.cli.common import (
+    Db,
+    Json,
+    console,
+    database,
+    note,
+    print_json,
+    refuse_the_database,
+    require,
+    table,
+    write_file,
+)
+from kernelpick.cli.snapshots import existing_store
 from kernelpick.core.coverage import Coverage, coverage
+from kernelpick.core.errors import InputError, unknown
 from kernelpick.core.lookup import is_own
 from kernelpick.core.snapshot import shipped
 from kernelpick.core.target import parse_target
@@ -18,10 +32,22 @@ from kernelpick.core.values import spell
 def report(
     target: Annotated[str | None, typer.Option(help="Only the traffic that this target answers as its own.")] = None,
     top: Annotated[int, typer.Option(min=1, help="How many misses and unused winners to list for each target.")] = 20,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a campaign's result as one page.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a campaign's result as tables.")] = False,
+    campaign: Annotated[
+        str | None, typer.Option(help="With those two: its name or run. By default the latest.")
+    ] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Show how the live snapshot covers the reported traffic: the top misses, and winners never used."""
+    """Show how the live snapshot covers the reported traffic. With --html or --markdown, a campaign's result."""
+    if html or markdown:
+        if target:
+            raise InputError("--target is for the traffic; choose a campaign's run with --campaign")
+        _report_campaign(campaign, html, markdown, db, as_json)
+        return
+    if campaign is not None:
+        raise InputError("--campaign goes with --html FILE or --markdown")
     only = parse_target(target) if target is not None else None
     require("store")
     from kernelpick.store import Store
@@ -52,6 +78,31 @@ def report(
         _print_target(result, top)
     if skipped:
         print(f"\n{len(skipped)} winners are skipped. Run `kernelpick revalidate`:", *skipped[:top], sep="\n  ")
+
+
+def _report_campaign(name: str | None, html: Path | None, markdown: bool, db: str | None, as_json: bool) -> None:
+    if html:
+        refuse_the_database(html, db)
+    with existing_store(db) as store:
+        from kernelpick.service.dashboard import campaign
+
+        progress = store.progress(name)
+        if progress is None and name and name.isascii() and name.isdigit():
+            progress = store.progress(int(name[:18]))
+        if progress is None:
+            names = dict.fromkeys(run["name"] for run in store.campaigns())
+            raise InputError(
+                unknown("campaign", name, names) if names else "no campaign has run; see `kernelpick tune`"
+            )
+        if html:
+            write_file(html, campaign.html_report(store, progress))
+    tables = campaign.markdown_report(progress) if markdown else None
+    if as_json:
+        print_json({"campaign": progress.name, "run": progress.id, "html": html and str(html), "markdown": tables})
+    elif tables:
+        print(tables.rstrip())
+    if html and not as_json:
+        note(f"wrote the result of {progress.name} to {html}")
 
 
 def _share(result: Coverage) -> float:

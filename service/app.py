@@ -15,6 +15,7 @@ from kernelpick.core.errors import KernelpickError
 from kernelpick.core.settings import Settings
 from kernelpick.service.auth import OPEN_PATHS, READ, REPORT, REPORT_PATH, Guard, Tokens
 from kernelpick.service.catalog import add_catalog
+from kernelpick.service.dashboard.routes import add_dashboard
 from kernelpick.service.limits import Limits
 from kernelpick.service.live import Live
 from kernelpick.service.log import Log
@@ -60,6 +61,7 @@ def assemble(live: Live, tokens: Tokens, request_log: Log | None) -> FastAPI:
     add_lookups(app, live, usage, metrics)
     add_reports(app, live, usage)
     add_catalog(app, live)
+    add_dashboard(app, live, guarded=bool(tokens.read))
     _add_status(app, live, usage, metrics)
     _document_refusals(app)
     return app

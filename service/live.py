@@ -85,7 +85,7 @@ class Live:
 
     def _load(self) -> None:
         if self._store is None:
-            self._store = Store(self._db)
+            self._store = Store(self._db, patience_s=0)
         if not self.ready or self._store.live_digest() != self.answers.snapshot.digest:
             answers = Answers(self._store.live_snapshot())
             self._keep_spare(answers)

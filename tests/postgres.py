@@ -128,7 +128,7 @@ def new_database():
     try:
         import psycopg  # noqa: F401
 
-        missing = None if find_binaries() else "PostgreSQL's initdb; run .ci/postgres"
+        missing = None if find_binaries() else "PostgreSQL's initdb; run .ci/packages"
     except ImportError:
         missing = "psycopg; install the postgres extra"
     if missing:

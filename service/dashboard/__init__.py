@@ -1,0 +1,1 @@
+"""The dashboard, and a campaign's report. Only `routes` needs FastAPI."""

@@ -1,0 +1,138 @@
+"""A campaign: how far it is, and how each family's search went."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from kernelpick.core.trial import Build
+from kernelpick.core.values import Candidate, Values
+from kernelpick.service.dashboard.charts import COLOURS, Chart, Series, colour
+from kernelpick.service.dashboard.family import result_chart
+from kernelpick.service.dashboard.importance import Importance, importances
+from kernelpick.service.dashboard.rendering import microseconds, render
+from kernelpick.store import Store
+from kernelpick.store.progress import Family, Outcome, Progress
+
+# A tuner that was killed leaves its run `running`. One that has been silent for this long past its budget was.
+_GRACE_S = 600
+
+
+@dataclass(frozen=True)
+class Status:
+    word: str
+    elapsed_s: float
+    budget_s: float
+    trials: int
+    failed: int
+
+    @property
+    def share(self) -> float:
+        return min(self.elapsed_s / self.budget_s, 1) if self.budget_s else 0
+
+
+def status_of(progress: Progress) -> Status:
+    word, now = progress.status, datetime.now(UTC)
+    budget_s, end = progress.definition.get("budget") or 0, progress.finished_at or now
+    last = progress.last_trial_at or progress.started_at
+    if (
+        word == "running"
+        and min((now - progress.started_at).total_seconds() - budget_s, (now - last).total_seconds()) > _GRACE_S
+    ):
+        word, end = "abandoned", last
+    counts = sum((Counter(family.trials) for family in progress.families), Counter[str]())
+    elapsed_s = max((end - progress.started_at).total_seconds(), 0)
+    return Status(word, elapsed_s, budget_s, counts.total(), counts.total() - counts["ok"] - counts["duplicate"])
+
+
+@dataclass(frozen=True)
+class Search:
+    """`failures` gives each cause its count of candidates and an example. `built` are the winners' resources."""
+
+    family: Family
+    latency: Chart | None
+    descent: Chart
+    importances: Mapping[tuple[str, int], Sequence[Importance]]
+    failures: Sequence[tuple[str, int, str]]
+    built: Sequence[tuple[Candidate, Mapping[str, Any]]]
+    compiled: int
+    spilling: int
+
+
+def search_of(store: Store, progress: Progress, family: Family) -> Search:
+    outcomes = store.outcomes(progress, family)
+    timed = [outcome for outcome in outcomes if outcome.status == "ok" and (outcome.latency_us or 0) > 0]
+    failed: dict[str, dict[Candidate, str]] = defaultdict(dict)
+    for outcome in outcomes:
+        if outcome.status != "ok":
+            failed[outcome.status].setdefault(outcome.candidate, outcome.detail)
+    tried = {outcome.candidate for outcome in outcomes}
+    builds: dict[Candidate, Build] = {b.candidate: b for b in store.builds(family.subject) if b.candidate in tried}
+    resources = {candidate: build.resources for candidate, build in builds.items() if build.resources}
+    return Search(
+        family=family,
+        latency=result_chart(family.result) if family.result and family.result.get("ranges") else None,
+        descent=_descent(timed, family),
+        importances=_at_both_ends(timed),
+        failures=sorted(
+            ((cause, len(own), "{}: {}".format(*next(iter(own.items())))) for cause, own in failed.items()),
+            key=lambda failure: -failure[1],
+        ),
+        built=[(candidate, resources[candidate]) for candidate in _leaders(timed, family) if candidate in resources],
+        compiled=len(resources),
+        spilling=sum(bool(used.get("spills")) for used in resources.values()),
+    )
+
+
+def _at_both_ends(timed: Sequence[Outcome]) -> dict[tuple[str, int], list[Importance]]:
+    """What matters changes with the size. So for each variant: the least and the greatest that were searched well."""
+    groups: dict[str, dict[int, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
+    for outcome in timed:
+        groups[outcome.candidate.variant][outcome.tokens].append(outcome)
+    found: dict[tuple[str, int], list[Importance]] = {}
+    for variant, by_size in sorted(groups.items()):
+        most = max(map(len, by_size.values()))
+        sizes = sorted(tokens for tokens, own in by_size.items() if 3 * len(own) >= most)
+        found |= {(variant, tokens): importances(by_size[tokens]) for tokens in (sizes[0], sizes[-1])}
+    return {key: ranking for key, ranking in found.items() if ranking}
+
+
+def _leaders(timed: Sequence[Outcome], family: Family) -> list[Candidate]:
+    """The winners; while there are none, the fastest so far at each size."""
+    if ranges := (family.result or {}).get("ranges"):
+        return list(dict.fromkeys(Candidate(each["variant"], Values(each["config"])) for each in ranges))
+    best = {outcome.tokens: outcome.candidate for outcome in sorted(timed, key=lambda o: -(o.latency_us or 0))}
+    return list(dict.fromkeys(best[tokens] for tokens in sorted(best)))
+
+
+def _descent(timed: Sequence[Outcome], family: Family) -> Chart:
+    """The best time so far over the best of all, at a spread of the tuned sizes."""
+    listed = [size["tokens"] for size in (family.result or {}).get("sizes", ())]
+    sizes = sorted(listed or (tokens for tokens, _ in Counter(o.tokens for o in timed).most_common(COLOURS)))
+    if len(sizes) > COLOURS:
+        sizes = [sizes[round(step * (len(sizes) - 1) / (COLOURS - 1))] for step in range(COLOURS)]
+    series = []
+    for number, tokens in enumerate(sizes):
+        best, points = math.inf, list[tuple[float, float, str]]()
+        for trial, outcome in enumerate(timed, 1):
+            if outcome.tokens == tokens and (us := outcome.latency_us or math.inf) < best:
+                points += [(trial, best, "")] * bool(points)
+                points.append((trial, best := us, f"{microseconds(us)} µs at tokens={tokens:,}: {outcome.candidate}"))
+        points += [(len(timed), best, "")] * bool(points)
+        relative = [(trial, us / best, title) for trial, us, title in points]
+        series.append(Series(f"tokens={tokens:,}: {microseconds(best)} µs", colour(number), relative))
+    return Chart("Best time against trials", series, "trials", 0, y_label="best time so far, over the best found")
+
+
+def html_report(store: Store, progress: Progress) -> str:
+    """One page that needs no other file."""
+    searches = [search_of(store, progress, family) for family in progress.families]
+    return render("report.html", progress=progress, status=status_of(progress), searches=searches)
+
+
+def markdown_report(progress: Progress) -> str:
+    return render("report.md", progress=progress, status=status_of(progress))

@@ -1,0 +1,76 @@
+"""A snapshot's families, listed once so that pages stay quick however many winners there are."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpick.core.packed import candidates_of
+from kernelpick.core.snapshot import Snapshot
+from kernelpick.core.spec import OpSpec
+from kernelpick.core.toolchain import differences
+from kernelpick.core.values import spell
+from kernelpick.core.winners import Promotion, Subject
+
+PAGE = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One family on one target. `edited` says, for each of its promotions, whether a source has changed since."""
+
+    subject: Subject
+    text: str
+    imported: bool
+    promotions: list[Promotion]
+    edited: list[bool]
+
+    @property
+    def winners(self) -> int:
+        return len(self.promotions[0].winners)
+
+    def staleness(self, toolchains: Iterable[Mapping[str, str]]) -> str | None:
+        """Why no winner here is current for one of the toolchains that engines report, or for any."""
+        current = [p for p, edited in zip(self.promotions, self.edited, strict=True) if not edited]
+        if not current:
+            return "a variant's source has changed"
+        for asked in toolchains:
+            if all(causes := [differences(asked, promotion.subject.toolchain) for promotion in current]):
+                return ", ".join(causes[0])
+        return None
+
+
+def is_edited(spec: OpSpec | None, variant: str, source: str) -> bool:
+    return spec is None or variant not in spec.variants or spec.variants[variant].source != source
+
+
+class Index:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        entries: dict[tuple[str, str, str], Entry] = {}
+        for promotion in snapshot.promotions:
+            subject, spec = promotion.subject, snapshot.ops.get(promotion.subject.op)
+            key = subject.target.name, subject.op, spell(subject.family)
+            imported = bool(spec and spec.imported)
+            entry = entries.setdefault(key, Entry(subject, key[2], imported, [], []))
+            entry.promotions.append(promotion)
+            candidates = () if imported else candidates_of(promotion.winners)
+            entry.edited.append(any(is_edited(spec, candidate.variant, source) for candidate, source in candidates))
+        self.by_target: dict[str, list[Entry]] = defaultdict(list)
+        self._entries = dict(sorted(entries.items()))
+        for (target, _, _), entry in self._entries.items():
+            self.by_target[target].append(entry)
+
+    def find(self, target: str, op: str, family: Mapping[str, Any]) -> Entry | None:
+        return self._entries.get((target, op, spell(family)))
+
+    def search(self, target: str, op: str, words: Sequence[str]) -> list[Entry]:
+        """A word with a value, such as `n=64`, must be a whole field. Any other may be a part of one."""
+        parts = [f" {word} " if word.partition("=")[2] else word for word in words]
+        return [
+            entry
+            for (place, name, text), entry in self._entries.items()
+            if target in ("", place) and op in ("", name) and all(part in f"{name} {text} " for part in parts)
+        ]

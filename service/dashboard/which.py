@@ -1,0 +1,55 @@
+"""The "which kernel?" form: a lookup, its explanation, and the same request for curl."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import quote, urlencode
+
+from kernelpick.core.choice import Choice
+from kernelpick.core.errors import InputError, show
+from kernelpick.core.fields import family_of
+from kernelpick.core.lookup import lookup
+from kernelpick.core.snapshot import Snapshot
+from kernelpick.core.spec import OpSpec, find_op
+from kernelpick.core.target import parse_target
+from kernelpick.core.toolchain import parse_toolchain
+from kernelpick.core.values import spell
+from kernelpick.service.dashboard.index import Entry, Index
+
+_MAX_NOTES = 40
+
+
+@dataclass(frozen=True)
+class Explained:
+    choice: Choice
+    notes: Sequence[str]
+    more_notes: int
+    curl: str
+    family: Entry | None
+
+
+def example(snapshot: Snapshot, spec: OpSpec) -> str:
+    """A shape to start from: a tuned one, if there is any."""
+    tuned = next((p.subject.family for p in snapshot.promotions if p.subject.op == spec.name), None)
+    shape = {"tokens": 1, **tuned} if tuned is not None else next(iter(spec.examples), {"tokens": 1})
+    return spell(shape)
+
+
+def explain(index: Index, op: str, target: str, shape: str, toolchain: str, base_url: str, guarded: bool) -> Explained:
+    """It is not counted as usage: looking is no reason to tune."""
+    spec, device, versions = find_op(index.snapshot.ops, op), parse_target(target), parse_toolchain(toolchain)
+    words = re.sub(r"\s*=\s*", "=", shape).split()
+    if strange := [word for word in words if "=" not in word]:
+        raise InputError(f"{show(strange[0])} is not name=value; write it as in tokens=8")
+    pairs = [word.rstrip(",").partition("=")[::2] for word in words]
+    given, notes = spec.from_text(pairs), list[str]()
+    choice = lookup(index.snapshot, spec, device, given, versions, notes)
+    notes = list(dict.fromkeys(notes))
+    query = [("target", device.name), *pairs, *([("toolchain", spell(versions, ","))] if versions else [])]
+    url = f"{base_url}v1/resolve/{quote(op)}?{urlencode(query, safe=',:=')}"
+    token = '-H "Authorization: Bearer $KERNELPICK_TOKEN" ' if guarded else ""
+    family = index.find(choice.target, op, family_of(spec.shape(given)))
+    return Explained(choice, notes[:_MAX_NOTES], len(notes[_MAX_NOTES:]), f"curl {token}{shlex.quote(url)}", family)
