@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.plot import drawing
 from kernelpick.core.snapshot import shipped
 from kernelpick.core.target import CPU
 from kernelpick.tuner import Campaign
@@ -46,6 +47,14 @@ def test_the_walk_through_goes_from_a_file_to_a_served_winner(tmp_path):
     done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("exact measured\n")
+
+
+def test_the_plot_shows_the_present_figures():
+    assert (ROOT / "docs" / "moe.svg").read_text(encoding="utf-8") == drawing(), "run python -m benchmarks.plot"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
