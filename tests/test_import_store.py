@@ -22,6 +22,7 @@ from kernelpick.service.answers import Answers
 from kernelpick.store import Store, bundle
 from kernelpick.tuner.revalidation import revalidate_on
 from kernelpick.tuner.traffic import Traffic
+from tests import mock_vllm
 from tests.engine_files import (
     GEMM,
     GEMM_FILE,
@@ -177,6 +178,18 @@ def test_export_then_import_changes_nothing(mixed, tmp_path):
         "nothing for vllm on h100" in run("export", "--format=vllm", "--target=h100", "-o", tmp_path, status=2).stderr
     )
     assert "in the way" in run("export", "--format=aiter", "-o", mixed / GEMM_FILE, status=2).stderr
+
+
+def test_our_own_winners_are_laid_over_vllms_imported_files(db, tmp_path):
+    with Store(db) as store:
+        campaign = store.begin_campaign({"name": "moe"}, "h100", {}, [mock_vllm.SPEC])
+        store.promote(campaign, mock_vllm.promotion([(1, 8, 64)]), {})
+    other = write(tmp_path / f"E=3,N=64,device_name={H100}.json", tiles(4))
+    run("import", write(tmp_path / mock_vllm.FILE, tiles(4)), other, "--db", db)
+    report = run_json("export", "--format", "vllm", "-o", tmp_path / "out", "--db", db)
+    assert f"{mock_vllm.FILE} has our winners in place of the imported entries" in report["notes"]
+    assert json.loads((tmp_path / "out" / mock_vllm.FILE).read_text())["1"]["BLOCK_SIZE_M"] == 64
+    assert json.loads((tmp_path / "out" / other.name).read_text()) == tiles(4)
 
 
 def test_a_bad_file_that_is_named_stops_everything(mixed, tmp_path, db):
