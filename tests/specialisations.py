@@ -8,12 +8,11 @@ import sys
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from kernelpick import kernels
 from kernelpick.core.target import parse_target
 from kernelpick.kernels import hardware
-from kernelpick.tuner.worker.compiler import _OfflineDriver
+from kernelpick.tuner.worker.compiler import use_offline_driver
 
 
 def model():
@@ -50,8 +49,7 @@ def model():
 def main(name):
     target, seen = parse_target(name), set()
     hardware.target_of = lambda device: target
-    arch = target.arch if target.backend == "hip" else int(target.arch.removeprefix("sm_"))
-    triton.runtime.driver.set_active(_OfflineDriver(GPUTarget(target.backend, arch, target.facts["wave_size"])))
+    use_offline_driver(target, target.facts["lds_bytes"])
     triton.knobs.runtime.jit_cache_hook = lambda **details: seen.add(f"{details['fn'].name} {details['key']}") or True
     for op in kernels.registry.builtin_ops().values():
         op.runs.update({variant: lambda *_: None for variant in op.runs if variant not in op.replayable})

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -15,6 +16,7 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks.server import TARGET, publish
+from kernelpick.core.spec import Default, VariantSpec
 from kernelpick.core.trial import Build, Trial
 from kernelpick.core.usage import Usage
 from kernelpick.core.values import Candidate, Values
@@ -59,9 +61,13 @@ def tuned(tmp_path_factory):
     """A finished campaign with failures, an imported table, traffic, and a run that is under way."""
     folder = tmp_path_factory.mktemp("dashboard")
     db = str(folder / "tuned.db")
+    spec = tiled_op(a=[0, 2, 5, 8], b=[1, 3, 7])
+    variants = {**spec.variants, "torch": VariantSpec("torch", "v1", {})}
     device = Device(
-        tiled_op(a=[0, 2, 5, 8], b=[1, 3, 7]), lambda c, shape: None if c["b"] == 7 else staircase(c, shape)
+        replace(spec, variants=variants, defaults=[*spec.defaults, Default("torch", {})]),
+        lambda c, shape: 90 if not c else None if c["b"] == 7 else staircase(c, shape),
     )
+    device.floor = lambda op, shape, deadline: (4096, 5.0)
     device.tune(db, [16, 128])
     table = "gfx,cu_num,M,N,K,kernelId,splitK,us,kernelName\n"
     table += "".join(f"gfx950,256,{m},64,128,{m},0,{m / 4},<b>k{m}</b>\n" for m in (16, 32))

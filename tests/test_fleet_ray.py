@@ -83,14 +83,16 @@ def refusal(process):
 
 def test_an_address_that_is_no_cluster_fails_in_time(monkeypatch):
     pytest.importorskip("ray")
-    monkeypatch.setattr(connection, "JOIN_TIMEOUT_S", 1)
+    monkeypatch.setattr(connection, "JOIN_TIMEOUT_S", 4)
+    for name, value in AUTH.items():  # With no token, Ray refuses before it connects.
+        monkeypatch.setenv(name, value)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(KernelpickError, match="no Ray cluster answers at"), open_fleet((), None, address, 1):
             pass
         silent.listen()
-        with pytest.raises(KernelpickError, match="within 1 s"), open_fleet((), None, address, 1):
+        with pytest.raises(KernelpickError, match="within 4 s"), open_fleet((), None, address, 1):
             pass
 
 

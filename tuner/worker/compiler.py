@@ -49,6 +49,17 @@ class _OfflineDriver:
         return 0
 
 
+def use_offline_driver(target: Target, lds_bytes: int) -> None:
+    """Makes Triton take this process for one on a device of the target."""
+    from triton.backends.compiler import GPUTarget
+
+    arch = target.arch if target.backend == "hip" else int(target.arch.removeprefix("sm_"))
+    properties = {"max_shared_mem": lds_bytes, "multiprocessor_count": target.facts["units"] or 1}
+    triton.runtime.driver.set_active(
+        _OfflineDriver(GPUTarget(target.backend, arch, target.facts["wave_size"]), properties)
+    )
+
+
 class Compiler:
     def __init__(self, note: Callable[[Any], None], modules: Sequence[str], target: Target, lds_bytes: int) -> None:
         self._target, self._lds_bytes = target, lds_bytes
@@ -62,13 +73,9 @@ class Compiler:
         self._ops = find_ops(modules)
 
     def _intercept_launches(self) -> None:
-        from triton.backends.compiler import GPUTarget
         from triton.runtime.jit import JITFunction
 
-        arch = self._target.arch if self._target.backend == "hip" else int(self._target.arch.removeprefix("sm_"))
-        target = GPUTarget(self._target.backend, arch, self._target.facts["wave_size"])
-        properties = {"max_shared_mem": self._lds_bytes, "multiprocessor_count": self._target.facts["units"] or 1}
-        triton.runtime.driver.set_active(_OfflineDriver(target, properties))
+        use_offline_driver(self._target, self._lds_bytes)
         run = JITFunction.run
 
         def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
