@@ -1,5 +1,7 @@
 """The documented examples run, and the links between pages lead somewhere."""
 
+import doctest
+import importlib
 import os
 import re
 import subprocess
@@ -17,6 +19,13 @@ from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WALK_THROUGH = ROOT / "docs" / "adding-an-op.md"
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for package in sorted(ROOT.glob("*/__init__.py"))
+    if package.parent.name not in ("tests", "benchmarks")
+    for path in sorted(package.parent.rglob("*.py"))
+    if ">>> " in path.read_text()
+]
 
 
 def blocks(page, language):
@@ -30,6 +39,12 @@ def test_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def test_docstring_examples_run(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"kernelpick.{module}"), optionflags=doctest.ELLIPSIS)
+    assert (failed, attempted > 0) == (0, True)
 
 
 def test_the_example_campaign_is_valid(tmp_path):
