@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,7 @@ from kernelpick.core.coverage import Coverage, coverage
 from kernelpick.core.errors import InputError, unknown
 from kernelpick.core.lookup import is_own
 from kernelpick.core.snapshot import shipped
+from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import parse_target
 from kernelpick.core.values import spell
 
@@ -75,7 +77,7 @@ def report(
     if not results:
         print("No traffic has been reported. Point engines at `kernelpick serve` with KERNELPICK_SOURCE.")
     for result in results:
-        _print_target(result, top)
+        _print_target(result, top, snapshot.ops)
     if skipped:
         print(f"\n{len(skipped)} winners are skipped. Run `kernelpick revalidate`:", *skipped[:top], sep="\n  ")
 
@@ -109,12 +111,15 @@ def _share(result: Coverage) -> float:
     return result.covered / result.lookups if result.lookups else 1.0
 
 
-def _print_target(result: Coverage, top: int) -> None:
+def _print_target(result: Coverage, top: int, ops: Mapping[str, OpSpec]) -> None:
     print(
         f"\n{result.target}: {_share(result):.1%} of {result.lookups:,} lookups are covered; {result.hits:,} were hits"
     )
     if result.misses:
-        print(f"{len(result.misses):,} shapes are missed. Run `kernelpick tune --from-traffic` on that target")
+        advice = "Run `kernelpick tune --from-traffic` on that target"
+        if all(miss.op in ops and ops[miss.op].imported for miss in result.misses):
+            advice = "Tune them in their engine, then run `kernelpick import`"
+        print(f"{len(result.misses):,} shapes are missed. {advice}")
         grid = table("calls>", "op", "shape", "why")
         for miss in result.misses[:top]:
             grid.add_row(f"{miss.calls:,}", miss.op, spell(miss.shape), miss.reason)

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import enum
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kernelpick.cli.common import Db, Json, database, live_snapshot, note, print_json, require, write_file
+from kernelpick.cli.common import (
+    Db,
+    Json,
+    database,
+    live_snapshot,
+    note,
+    print_json,
+    refuse_the_database,
+    require,
+    write_file,
+)
 from kernelpick.cli.snapshots import existing_store
 from kernelpick.core.errors import InputError
 from kernelpick.core.target import Target, parse_target
@@ -46,9 +55,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the live snapshot, the database's results, or an engine's tuned files."""
-    db_file = os.path.expanduser(database(db).removeprefix("sqlite:///"))  # noqa: PTH111 - Path's can raise.
-    if os.path.realpath(output) == os.path.realpath(db_file):
-        raise InputError(f"{output} is the database itself; name another file with -o")
+    refuse_the_database(output, db)
     if target is not None and kind not in _USE:
         raise InputError(f"a {kind} holds every target; leave --target out")
     details: dict[str, object]

@@ -10,6 +10,7 @@ from kernelpick.store import Store
 from kernelpick.tuner import traffic
 from kernelpick.tuner.revalidation import revalidate_on
 from tests import toy
+from tests.harness import run
 from tests.simulated import Device, fleet_of, staircase, tiled_op
 
 SPACE = {"a": [0, 2, 5, 6, 8], "b": [1, 3, 5, 7]}
@@ -95,6 +96,19 @@ def test_what_cannot_be_tuned_here_is_skipped_once_with_its_cause(db, usage, cau
         [],
         [],
     )
+
+
+def test_a_miss_of_an_imported_op_is_sent_to_its_engine(db, tmp_path):
+    table = tmp_path / "a8w8_blockscale_tuned_gemm.csv"
+    table.write_text("gfx,cu_num,M,N,K,kernelId,splitK,us,kernelName\ngfx950,256,16,64,128,1,0,4.0,k\n")
+    run("import", table, "--db", db)
+    with Store(db) as store:
+        (spec,) = (spec for spec in store.live_snapshot().ops.values() if spec.imported)
+        shapes = [spec.shape({"tokens": 16, "N": n, "K": 128}) for n in (64, 96)]
+        store.add_usage([Usage(spec.name, "mi355x", Values(), shape, 0, 1) for shape in shapes])
+        (line,) = one_round(planner(store), Device(tiled_op())).skipped
+    assert "N=96" in line and "tune it there" in line
+    assert "Tune them in their engine" in run("report", "--db", db).stdout
 
 
 def test_a_watcher_does_not_retry_a_shape_that_every_candidate_fails(db):

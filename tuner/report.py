@@ -39,7 +39,7 @@ class FamilyResult:
 
     `weight_bytes` and `floor_us` are those of the smallest size. `checked_against` is `reference`, or `default` for
     a decorated kernel that has none. `baseline` is what speed-ups are over: `PyTorch`, such a kernel's `default`,
-    or the variant of an op's last default where that is a Triton kernel.
+    or the variant of an op's last default where that runs Triton kernels.
     """
 
     op: str
@@ -89,6 +89,7 @@ class TuneReport:
         return asdict(self)
 
 
+_OTHER_OPS = "stages"  # This variant compiles nothing itself, and calls ops that do.
 OUT_OF_BUDGET = "the budget ended first"
 
 
@@ -125,7 +126,7 @@ def _baseline_name(bench: Bench, tokens: int) -> str:
     if check_of(bench.plan.spec):
         return "default"
     variant = bench.plan.spec.variants[bench.defaults(tokens)[-1].variant]
-    return variant.name if variant.compiles else "PyTorch"
+    return variant.name if variant.compiles or variant.name == _OTHER_OPS else "PyTorch"
 
 
 def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner]) -> SizeResult:

@@ -117,16 +117,20 @@ class Traffic:
             return misses
         snapshot, held_back = self._store.compose(), self._store.held_back()
         live = None if snapshot.digest == self._store.live_digest() else self._store.live_snapshot()
+        ops = {**{name: spec for name, spec in snapshot.ops.items() if spec.imported}, **machine.ops}
         for usage in usages:
             try:
-                spec = find_op(machine.ops, usage.op)
+                spec = find_op(ops, usage.op)
                 shape = spec.shape(usage.shape)
                 is_missed = not is_hit(lookup(snapshot, spec, machine.target, shape, machine.toolchain))
             except InputError as error:
                 self._skip(machine, usage.op, usage.shape, f"{error}. An op of your own needs --module")
                 continue
             tokens, family = shape["tokens"], family_of(shape)
-            if other := differences(usage.toolchain, machine.toolchain):
+            if spec.imported:
+                if is_missed:
+                    self._skip(machine, spec.name, shape, "its kernels are an engine's; tune it there and import")
+            elif other := differences(usage.toolchain, machine.toolchain):
                 if not is_hit(lookup(snapshot, spec, machine.target, shape, usage.toolchain)):
                     self._skip(
                         machine,
