@@ -107,7 +107,7 @@ def test_a_miss_of_an_imported_op_is_sent_to_its_engine(db, tmp_path):
         shapes = [spec.shape({"tokens": 16, "N": n, "K": 128}) for n in (64, 96)]
         store.add_usage([Usage(spec.name, "mi355x", Values(), shape, 0, 1) for shape in shapes])
         (line,) = one_round(planner(store), Device(tiled_op())).skipped
-    assert "N=96" in line and "tune it there" in line
+    assert "N=96" in line and "cannot be tuned here" in line
     assert "Tune them in their engine" in run("report", "--db", db).stdout
 
 

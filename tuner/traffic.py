@@ -129,7 +129,9 @@ class Traffic:
             tokens, family = shape["tokens"], family_of(shape)
             if spec.imported:
                 if is_missed:
-                    self._skip(machine, spec.name, shape, "its kernels are an engine's; tune it there and import")
+                    self._skip(
+                        machine, spec.name, shape, "it cannot be tuned here, but in its engine; import the result"
+                    )
             elif other := differences(usage.toolchain, machine.toolchain):
                 if not is_hit(lookup(snapshot, spec, machine.target, shape, usage.toolchain)):
                     self._skip(
