@@ -53,6 +53,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's name for a campaign may not fit the locale.
     try:
         app(prog_name="kernelpick")
+    except SystemExit as ended:
+        # Typer exits while it handles a usage error, whose class depends on its version.
+        if "--json" in sys.argv and (usage_error := getattr(ended.__context__, "format_message", None)):
+            print_json({"error": usage_error()})
+        raise
     except KernelpickError as error:
         note(f"error: {error}")
         if "--json" in sys.argv:

@@ -90,3 +90,15 @@ def test_export_refuses_a_bad_destination(db, tmp_path):
     )
     assert "database itself" in run("export", "--format", "snapshot", "-o", db, "--db", db, status=2).stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_usage_error_is_json_too():
+    assert "--colour" in run_json("ops", "--colour", status=2)["error"]
+
+
+def test_help_and_a_lookup_import_nothing_heavy(tmp_path):
+    lookup = ["resolve", "gemm", "--target", "h100", "tokens=1", "n=64", "k=64", "--db", tmp_path / "none.db"]
+    for arguments in (["--help"], lookup):
+        lines = run(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
+        imported = {line.rpartition("|")[2].strip() for line in lines}
+        assert imported & {"typer", "torch", "sqlalchemy", "optuna", "fastapi", "httpx"} == {"typer"}
