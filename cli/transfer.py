@@ -87,7 +87,8 @@ def _engine_files(kind: Format, target: Target | None, db: str | None) -> tuple[
     notes: list[str] = []
     if kind is Format.AITER:
         with existing_store(db) as store:
-            files = aiter.row_files(store.imported_rows(), target)
+            rows = store.imported_rows()
+        files, notes = aiter.row_files(rows, target), list(aiter.cautions(rows, target))
     elif kind is Format.SGLANG:
         files = sglang.snapshot_files(live_snapshot(db), target)
     else:
@@ -99,7 +100,7 @@ def _engine_files(kind: Format, target: Target | None, db: str | None) -> tuple[
         notes += (f"{name} has our winners in place of the imported entries" for name in sorted(files.keys() & tuned))
         files |= tuned
     if not files:
-        fix = "Import its files" + (", or tune vllm.triton_moe" if kind is Format.VLLM else "")
+        fix = "Import its files" + (" or tune vllm.triton_moe" if kind is Format.VLLM else "") + ", and publish"
         problem = f"the live snapshot has nothing for {kind}{f' on {target}' if target else ''}. {fix}"
         raise InputError("\n  ".join([problem, *notes]))
     return files, notes

@@ -16,6 +16,7 @@ from kernelpick.core.imported.compose import compose
 from kernelpick.core.imported.ops import OPS, ImportedOp
 from kernelpick.core.imported.rows import CELL, NAME, ImportedRow, Verdict, judge
 from kernelpick.core.imported.rules import never_picked
+from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import parse_target
 from kernelpick.core.toolchain import parse_toolchain
@@ -49,6 +50,16 @@ def load(connection: sa.Connection, ids: Sequence[int]) -> list[ImportedRow]:
         for table in content
         for row in _rows(op, table)
     ]
+
+
+def live_rows(connection: sa.Connection, published: Sequence[int], standing: Sequence[int]) -> list[ImportedRow]:
+    """An import that changes no answer makes no publication, yet may bring a later layout for export to write."""
+    rows = load(connection, published)
+    if set(published) < set(standing):
+        with_later = load(connection, standing)
+        if Snapshot(*compose(with_later)).digest == Snapshot(*compose(rows)).digest:
+            return with_later
+    return rows
 
 
 def composed(connection: sa.Connection, ids: Sequence[int]) -> tuple[list[OpSpec], list[Promotion]]:

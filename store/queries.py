@@ -190,7 +190,8 @@ class Store:
     def imported_rows(self) -> list[ImportedRow]:
         """Those that the live snapshot was composed of, the losers of conflicts included."""
         with self._database.transaction(Access.READ) as connection:
-            return imports.load(connection, history.live_members(connection).get(tables.imports.name, ()))
+            published = history.live_members(connection).get(tables.imports.name, ())
+            return imports.live_rows(connection, published, standing.import_ids(connection))
 
     def import_bundles(
         self, bundles: Sequence[Bundle], publish_as: str | None = None, imported: Sequence[ImportedRow] = ()

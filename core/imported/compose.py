@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelpick.core.imported import rules
 from kernelpick.core.imported.ops import ANY_ACTIVATION, OPS, ImportedOp
-from kernelpick.core.imported.rows import ImportedRow, best, by_slot, preference, version_key
+from kernelpick.core.imported.rows import ImportedRow, by_slot, preference, standing, version_key
 from kernelpick.core.spec import Default, OpSpec, VariantSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Promotion, Subject, Winner
@@ -23,7 +23,7 @@ def compose(rows: Iterable[ImportedRow]) -> tuple[list[OpSpec], list[Promotion]]
     tables: dict[Subject, list[ImportedRow]] = defaultdict(list)
     spellings: dict[Subject, str] = {}
     for rivals in by_slot(rows).values():
-        row = best(rivals)
+        row = standing(rivals)
         subject = Subject(row.op, row.family, row.target, row.toolchain)
         tables[subject].append(row)
         if OPS[row.op].rule == "nearest":
@@ -53,7 +53,7 @@ def _without_activation(subject: Subject) -> Subject:
 
 def first_activation(rows: Iterable[ImportedRow]) -> ImportedRow:
     """Of MoE rows that differ only in their activation, the one that AITER uses for all the other activations."""
-    return max(rows, key=lambda row: (-row.place, preference(row), row.family["act_type"]))
+    return max(rows, key=lambda row: (row.stack, -row.place, preference(row), row.family["act_type"]))
 
 
 def _any_activation(tables: Mapping[Subject, Sequence[ImportedRow]]) -> dict[Subject, list[ImportedRow]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelpick.core.imported.ops import OPS
@@ -17,6 +17,8 @@ OUTCOMES = ("added", "duplicate", "conflicting", "rejected")
 # These end up in file names, headings and cells, where a slash or a leading `=` would be more than text.
 NAME = re.compile(r"[A-Za-z_\[][\w.,()\[\]+-]{0,99}", re.ASCII)
 CELL = re.compile(r"(?![=+@-])[^\x00-\x1f\x7f\ud800-\udfff]{0,2000}|-(inf|[0-9.]{1,30}(e[+-]?[0-9]{1,3})?)")
+# The details of a file whose device only `--target` told.
+GIVEN_DEVICE = Values(device="given")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +30,8 @@ class ImportedRow:
         latency_us: None where the source gives no time, or a placeholder.
         details: The cells that only say how it was measured. Export writes them back.
         stack: Orders the layouts and versions that rows come from, oldest first.
-        place: How many rows that differ only in their activation come before it in its file.
-        spelling: What a file's name says beyond the family: the device's name, or the folder's layout.
+        place: Orders the rows that differ only in their activation, as AITER meets them.
+        spelling: The device's name in the file's.
         origin: The file and line, for messages.
     """
 
@@ -70,7 +72,8 @@ def version_key(version: str) -> tuple[int, ...]:
 def preference(row: ImportedRow) -> tuple[Any, ...]:
     """The greatest stands. Times are compared only within one stack, and one that is missing never wins."""
     content = canonical_json([row.entries, row.toolchain, row.spelling, row.details])
-    return row.latency_us is not None, row.stack, -(row.latency_us or 0), len(row.entries), -row.place, content
+    timed, named = row.latency_us is not None, row.details != GIVEN_DEVICE
+    return timed, named, row.stack, -(row.latency_us or 0), len(row.entries), -row.place, content
 
 
 def by_slot(rows: Iterable[ImportedRow]) -> dict[tuple[Any, ...], list[ImportedRow]]:
@@ -84,8 +87,10 @@ def best(rivals: Sequence[ImportedRow]) -> ImportedRow:
     return rivals[0] if len(rivals) == 1 else max(rivals, key=preference)
 
 
-def standing(rows: Iterable[ImportedRow]) -> list[ImportedRow]:
-    return [best(rivals) for rivals in by_slot(rows).values()]
+def standing(rivals: Sequence[ImportedRow]) -> ImportedRow:
+    """The best, in the place of the first of its stack: a faster row for an activation does not move it back."""
+    row = best(rivals)
+    return replace(row, place=min(each.place for each in rivals if each.stack == row.stack)) if row.place else row
 
 
 def judge(known: Iterable[ImportedRow], incoming: Sequence[ImportedRow]) -> tuple[list[Verdict], list[ImportedRow]]:
@@ -132,10 +137,11 @@ class _Contest:
 def _conflict(row: ImportedRow, rival: ImportedRow) -> str:
     causes = (
         "has a real time",
+        "names the device itself",
         "is from a later layout or version",
         "is faster",
         "has more entries",
-        "comes first in its file",
+        "comes first in its table",
         "sorts last, and no time tells them apart",
     )
     ours, theirs = preference(row), preference(rival)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import csv
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kernelpick.core.imported.answers import serves
 from kernelpick.core.imported.compose import first_activation
 from kernelpick.core.imported.ops import OPS
-from kernelpick.core.imported.rows import ImportedRow, standing
+from kernelpick.core.imported.rows import ImportedRow, by_slot, standing
 from kernelpick.core.target import Target
 from kernelpick.engines.formats import aiter_triton
 from kernelpick.engines.formats.aiter_tables import LAYOUTS, Layout
@@ -18,17 +18,33 @@ from kernelpick.engines.formats.aiter_tables import LAYOUTS, Layout
 
 def row_files(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, str]:
     """Each file's text by its path. The Triton files lie below `triton/`."""
-    tables = defaultdict(list)
     files = {}
-    for row in standing(rows):
-        if OPS[row.op].engine != "aiter" or (target and not serves(row.target, target)):
-            continue
-        if row.op in LAYOUTS:
-            tables[row.op].append(row)
+    for op, own in _by_op(rows, target).items():
+        if layout := LAYOUTS.get(op):
+            files[f"{layout.file}.csv"] = _table(layout, own)
         else:
-            path, text = aiter_triton.write(row)
-            files[f"triton/{path}"] = text
-    return files | {f"{LAYOUTS[op].file}.csv": _table(LAYOUTS[op], own) for op, own in tables.items()}
+            files |= {f"triton/{path}": text for path, text in aiter_triton.write(own)}
+    return files
+
+
+def cautions(rows: Iterable[ImportedRow], target: Target | None) -> Iterator[str]:
+    """What the present layout hides: AITER's kernels come and go, and an unknown one can fail its build."""
+    for op, own in sorted(_by_op(rows, target).items()):
+        if layout := LAYOUTS.get(op):
+            present = (layout.age(layout.columns),)
+            if older := sum(row.stack < present for row in own):
+                yield (
+                    f"{older} of the {len(own)} rows of {layout.file}.csv are from an older AITER's layout, "
+                    "and may name kernels that a later one lacks"
+                )
+
+
+def _by_op(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, list[ImportedRow]]:
+    found = defaultdict(list)
+    for row in map(standing, by_slot(rows).values()):
+        if OPS[row.op].engine == "aiter" and (not target or serves(row.target, target)):
+            found[row.op].append(row)
+    return found
 
 
 def _table(layout: Layout, rows: Sequence[ImportedRow]) -> str:

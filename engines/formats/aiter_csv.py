@@ -20,6 +20,8 @@ from kernelpick.engines.formats.text import Row, Table, column_key, read_table
 # AITER's own inference, for tables from before the gfx column.
 _ARCH_OF_UNITS = {256: "gfx950", 304: "gfx942", 80: "gfx942"}
 _IGNORED_FROM_US = 10_000
+# AITER appends the models' files to a table's own, so their rows come after all of its.
+_AFTER_BASE_FILE = 2**24
 
 
 def read(path: Path, text: str, given: Target | None) -> Reading:
@@ -62,12 +64,15 @@ class _Reader:
         optional = [key in self._extra or key.startswith(("_tag", "base_", "rocm")) for key in columns]
         self._may_lack = [*reversed(optional), False].index(False)
         self._width = len(columns)
+        self._last = list(columns)[-self._may_lack - 1]
+        for name in ("splitK", "ksplit"):
+            if name in layout.config and column_key(name) not in columns and table.rows:
+                self.reading.note(f"it has no column {name}, which is taken to be 0")
         self._mark = cells.decimal_mark(
             row.cells[key] for row in table.rows for key in (self._time, *self._details) if key
         )
-        # Each of these came with a later AITER. Of one release's MoE files, only some have gfx.
-        signs = ("cu_num", "us1", "us2") if "us1" in layout.columns else ("cu_num", "gfx")
-        self._age = sum(name in columns for name in signs) + (self._time == "us" and "us1" in columns)
+        self._age = layout.age(columns)
+        self._first_place = 0 if path.stem.lower() == layout.file else _AFTER_BASE_FILE
         self._activations: Counter[tuple[object, ...]] = Counter()
         self._family = functools.cache(self._read_family)
         self._target = functools.cache(self._read_target)
@@ -76,7 +81,7 @@ class _Reader:
         cell = row.cells
         if row.surplus:
             raise InputError(f"it has cells under no heading, such as {show(row.surplus[0])}")
-        if row.missing > self._may_lack:
+        if row.missing > self._may_lack or (row.missing and self._has_slid(cell[self._last])):
             raise InputError(f"it has {self._width - row.missing} cells for {self._width} columns")
         family = self._family(*map(cell.get, self._keys))
         tokens = cells.whole(self._layout.tokens, cell[column_key(self._layout.tokens)])
@@ -96,7 +101,8 @@ class _Reader:
         place = 0
         if "act_type" in family:
             kin = (target, tokens, Values(family, act_type=""))
-            place, self._activations[kin] = self._activations[kin], self._activations[kin] + 1
+            place = self._first_place + self._activations[kin]
+            self._activations[kin] += 1
         return ImportedRow(
             self._op.name,
             family,
@@ -108,6 +114,10 @@ class _Reader:
             place=place,
             origin=f"{self.reading.path}, line {row.line}",
         )
+
+    def _has_slid(self, last: str) -> bool:
+        """Where a short row lacks a cell in its middle, the last column that it needs holds the next one's."""
+        return not last or (self._last in (self._time, *self._details) and not cells.is_measurement(last))
 
     def _read_family(self, *spelt: str | None) -> Values:
         return Values(

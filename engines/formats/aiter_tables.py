@@ -37,6 +37,12 @@ class Layout:
     def has_units(self) -> bool:
         return "cu_num" in self.columns
 
+    def age(self, columns: Collection[str]) -> int:
+        """Greater for a later AITER's columns. Of one release's MoE files, only some have gfx."""
+        if "us1" not in self.columns:
+            return sum(name in columns for name in ("cu_num", "gfx"))
+        return sum(name in columns for name in ("cu_num", "us1", "us2")) + ("us" in columns and "us1" in columns)
+
 
 def _ck(op: str, file: str, key: str, libtype: bool) -> Layout:
     header = f"{key},{'libtype,' * libtype}kernelId,splitK,us,kernelName,tflops,bw,errRatio"

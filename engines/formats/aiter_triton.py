@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, show
@@ -23,6 +24,16 @@ _MOE = re.compile(r"MOE-([A-Z]\w{0,40})", re.ASCII)
 _BUCKET = re.compile(r'"(M_[LG]EQ_[0-9]+|any|(small|medium|large)_M)"\s*:', re.IGNORECASE)
 # The layouts, oldest first.
 _BY_PRODUCT, _FLAT, _NESTED = range(3)
+# The kernels that have small letters, or hyphens where their folders' names do not show them.
+_IRREGULAR = (
+    "GEMM-A16W16-gated",
+    "GEMM-A16W16-ATOMIC",
+    "FF-A16W16-fused",
+    "BATCHED_GEMM_PREQUANT-AFP4WFP4",
+    "BATCHED_GEMM-A8W8-A_PER_TOKEN_GROUP_PREQUANT_W_PER_BATCHED_TENSOR_QUANT",
+    "FUSED-GEMM-A8W8_BLOCKSCALE-A16W16",
+    "FUSED-GEMM-AFP4WFP4-A16W16",
+)
 
 
 def recognises(path: Path, text: str) -> bool:
@@ -65,7 +76,10 @@ def read(path: Path, text: str, given: Target | None) -> Reading:
     if moe := _MOE.fullmatch(name):
         reading.op, family = MOE, Values(dtype=moe[1])
     elif (gemm := _GEMM.fullmatch(name)) and not name.startswith("MOE"):
-        family = Values({size: int(gemm[size] or 0) for size in "BNK"}, kernel=gemm["kernel"], gluon=gluon)
+        kernel = next((each for each in _IRREGULAR if _folder_of(each) == _folder_of(gemm["kernel"])), gemm["kernel"])
+        if kernel not in path.stem:
+            reading.note(f"its kernel is taken to be {kernel}")
+        family = Values({size: int(gemm[size] or 0) for size in "BNK"}, kernel=kernel, gluon=gluon)
     else:
         raise Declined(f"{path} is not named KERNEL[-B=..][-N=..-K=..] or MOE-DTYPE, the only kinds that are imported")
 
@@ -103,14 +117,24 @@ def _respelt(key: str) -> str:
     return key if key.startswith("M_") else key.lower().replace("_m", "_M")
 
 
-def write(row: ImportedRow) -> tuple[str, str]:
-    """The file's path below AITER's `ops/triton/configs`, and its text."""
+def write(rows: Sequence[ImportedRow]) -> Iterator[tuple[str, str]]:
+    """Each file's path below AITER's `ops/triton/configs`, and its text.
+
+    AITER looks for a shape's file only beside the kernel's default file, so that one's layout is used for all.
+    """
+    layouts = {(row.target, row.family): row.stack for row in rows}
+    for row in rows:
+        layout = layouts.get((row.target, Values(row.family, B=0, N=0, K=0)), row.stack)
+        entries = sorted(row.entries, key=lambda entry: (entry[0] == "any", len(str(entry[0])), entry[0]))
+        yield _path(row, layout == (_NESTED,)), write_object(entries)
+
+
+def _path(row: ImportedRow, nested: bool) -> str:
     family, arch = row.family, row.target.arch
-    text = write_object(sorted(row.entries, key=lambda entry: (entry[0] == "any", len(str(entry[0])), entry[0])))
     if row.op == MOE:
-        return f"moe/{arch}-MOE-{family['dtype']}.json", text
+        return f"moe/{arch}-MOE-{family['dtype']}.json"
     sizes = "".join(f"-{size}={family[size]}" for size in "BNK" if family[size])
-    if row.stack == (_NESTED,):
+    if nested:
         folder = f"{arch}/{'gluon' if family['gluon'] else 'triton'}/gemm/{_folder_of(family['kernel'])}"
-        return f"{folder}/{family['kernel'] + sizes if sizes else 'DEFAULT'}.json", text
-    return f"gemm/{'gluon/' if family['gluon'] else ''}{arch}-{family['kernel']}{sizes}.json", text
+        return f"{folder}/{family['kernel'] + sizes if sizes else 'DEFAULT'}.json"
+    return f"gemm/{'gluon/' if family['gluon'] else ''}{arch}-{family['kernel']}{sizes}.json"

@@ -62,6 +62,10 @@ def with_point(name: str, cell: str, mark: str | None) -> str:
     return cell.replace(",", ".") if _DECIMAL.fullmatch(cell) else cell
 
 
+def is_measurement(cell: str) -> bool:
+    return cell.lower() in _PLACEHOLDERS or bool(_DECIMAL.fullmatch(cell))
+
+
 def time_us(name: str, cell: str) -> float | None:
     """None for a placeholder, as tuners leave for a kernel that they did not time."""
     if cell.lower() in _PLACEHOLDERS:

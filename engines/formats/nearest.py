@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.imported.answers import serves
 from kernelpick.core.imported.ops import NO_BLOCKS, OPS
-from kernelpick.core.imported.rows import ImportedRow, version_key
+from kernelpick.core.imported.rows import GIVEN_DEVICE, ImportedRow, version_key
+from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.target import Target
 from kernelpick.core.values import Value, Values
 from kernelpick.core.winners import Promotion
-from kernelpick.engines.formats.devices import NAMELESS, backend_named, target_named
+from kernelpick.engines.formats.devices import NAMELESS, backend_named, respelt, target_named
 from kernelpick.engines.formats.json_file import config_of, read_object
 from kernelpick.engines.formats.reading import Declined, Reading, folders
+from kernelpick.engines.formats.vllm_names import device_names
 
 FILE_NAME = re.compile(
     r"(?:E=(?P<E>[1-9][0-9]{0,8}),N=(?P<N>[1-9][0-9]{0,8})|N=(?P<width>[1-9][0-9]{0,8}),K=(?P<K>[1-9][0-9]{0,8}))"
@@ -30,6 +33,10 @@ NO_VERSION = "0.0.0"
 _VERSION_FOLDER = re.compile(r"triton_([0-9]{1,4}(?:_[0-9]{1,4}){1,2})")
 _VERSION = re.compile(r"[0-9][\w.+-]{0,63}", re.ASCII)
 _COUNT = re.compile(r"\s*[0-9]{1,12}\s*")
+# Entries reach the kernels as keyword arguments, in which letter case counts.
+_CAPITALS = re.compile(r"BLOCK_SIZE_[MNK]|GROUP_SIZE_M|SPLIT_K|SWAP_AB|USE_TMA", re.IGNORECASE)
+_SMALL = re.compile(r"num_(warps|stages|ctas)|waves_per_eu|matrix_instr_nonkdim|kpack|tile_[mnk]2?", re.IGNORECASE)
+_IF_SGLANG = "If it is SGLang's, put it in a folder such as triton_3_6_0"
 
 
 def recognises(path: Path) -> bool:
@@ -58,7 +65,8 @@ def read(path: Path, text: str, given: Target | None, named: bool) -> Reading:
     toolchain = Values(triton=version) if has_version and _VERSION.fullmatch(version) else Values()
     if op.by_triton and toolchain:
         toolchain = Values(triton=".".join(map(str, version_key(version))))
-    target = _target(name["device"], given, named, reading)
+    device = respelt(name["device"])
+    target = _target(device, given, named, reading)
 
     entries: dict[int, Values] = {}
     for key, entry in document.items():
@@ -67,7 +75,7 @@ def read(path: Path, text: str, given: Target | None, named: bool) -> Reading:
         if int(key) in entries:
             raise InputError(f"{path} has the key {int(key)} twice; keep one")
         is_null = entry is None and op.name == "sglang.gemm"
-        entries[int(key)] = Values() if is_null else config_of(entry, f"{path}, key {key}")
+        entries[int(key)] = Values() if is_null else _config(entry, f"{path}, key {key}")
     if entries:
         stack = version_key(toolchain.get("triton", ""))
         row = ImportedRow(
@@ -76,12 +84,21 @@ def read(path: Path, text: str, given: Target | None, named: bool) -> Reading:
             target,
             tuple(entries.items()),
             toolchain,
+            details=Values() if target_named(device) else GIVEN_DEVICE,
             stack=stack,
-            spelling=name["device"],
+            spelling=device,
             origin=str(path),
         )
         reading.rows.append(row)
     return reading
+
+
+def _config(entry: object, place: str) -> Values:
+    config = config_of(entry, place)
+    names = [n.upper() if _CAPITALS.fullmatch(n) else n.lower() if _SMALL.fullmatch(n) else n for n in config]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{place} has {twice[0]} twice; keep one")
+    return Values(zip(names, config.values(), strict=True))
 
 
 def _op(name: re.Match[str], has_version: bool, reading: Reading) -> str:
@@ -99,7 +116,9 @@ def _op(name: re.Match[str], has_version: bool, reading: Reading) -> str:
         engine = "vllm"
     elif not (engine := next((folder for folder in around if folder in ("vllm", "sglang")), "")):
         engine = "vllm"
-        reading.note("it is taken as vLLM's. If it is SGLang's, put it in a folder such as triton_3_6_0")
+        reading.note(f"it is taken as vLLM's. {_IF_SGLANG}")
+    elif engine == "sglang":
+        reading.note("it is taken as SGLang's, as it lies below a folder of that name. If it is vLLM's, move it out")
     return f"{engine}.fused_moe" if name["E"] else "vllm.block_gemm" if engine == "vllm" else "sglang.gemm"
 
 
@@ -115,7 +134,9 @@ def _family(name: re.Match[str], reading: Reading) -> Values:
     if strange := sorted(spelt.keys() - fields.keys()):
         raise Declined(f"{reading.path} is never read: no file of {reading.op} has {strange[0]} in its name")
     if reading.op == "vllm.fused_moe" and name["down"] and (dtype, blocks) != ("fp8_w8a8", "[128,128]"):
-        raise Declined(f"{reading.path} is never read: vLLM has _down files only for FP8 in blocks of 128 by 128")
+        raise Declined(
+            f"{reading.path} is never read: vLLM has _down files only for FP8 in blocks of 128 by 128. {_IF_SGLANG}"
+        )
     return Values(fields | spelt)
 
 
@@ -128,7 +149,7 @@ def _target(device: str, given: Target | None, named: bool, reading: Reading) ->
     if not (backend := backend_named(device)):
         raise Declined(f"{path} is for {device}, and targets are AMD's and NVIDIA's GPUs")
     # A folder may hold files for any number of unknown GPUs, and one --target cannot be meant for them all.
-    if given and given.backend == backend and (named or device.lower() in NAMELESS):
+    if given and given.backend == backend and (named or device in NAMELESS):
         reading.note(f"{show(device)} is taken to be {given}, from --target")
         return given if given.units or not given.facts["units"] else Target(given.arch, given.facts["units"])
     example = "mi300x" if backend == "hip" else "h100 or sm_89:142"
@@ -164,6 +185,15 @@ def entries_of(promotion: Promotion) -> list[tuple[int, Values]]:
     return [(key, winner.candidate.config) for run in runs for key, winner in reversed(run)]
 
 
-def spellings(promotion: Promotion) -> list[str]:
-    """The device's names in the files that were imported."""
-    return promotion.winners[0].source.split(" ")
+def to_export(snapshot: Snapshot, ops: Collection[str], target: Target | None) -> Iterator[tuple[Promotion, list[str]]]:
+    """Each promotion with its device's names: those that it was imported by, and one that the engine looks for.
+
+    A product's own comes before one that was imported for its whole architecture.
+    """
+    promotions = [p for p in snapshot.promotions if p.subject.op in ops and p.winners]
+    for promotion in sorted(promotions, key=lambda p: (not p.subject.target.product, p.subject.target.name)):
+        owner, devices = promotion.subject.target, promotion.winners[0].source.split(" ")
+        if owner.product and set(devices).isdisjoint(usual := device_names(owner)):
+            devices += usual[:1]
+        if not target or serves(owner, target):
+            yield promotion, devices

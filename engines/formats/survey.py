@@ -71,7 +71,7 @@ def survey(paths: Sequence[Path], target: Target | None) -> Survey:
 
 
 def _files(paths: Sequence[Path], found: Survey) -> list[tuple[Path, bool]]:
-    """Each file, and whether the user named it. Hidden files and links to folders are not looked at."""
+    """Each file, and whether the user named it. Hidden files are not looked at."""
     files = []
     for path in paths:
         for each in _walk(path, found) if os.path.isdir(path) else [path]:  # noqa: PTH112 - Path's can raise.
@@ -87,12 +87,15 @@ def _walk(root: Path, found: Survey) -> Iterator[Path]:
 
     for folder, below, names in os.walk(root, onerror=unreadable):
         below[:] = sorted(name for name in below if not name.startswith("."))
+        for link in filter(os.path.islink, (Path(folder, name) for name in below)):
+            found.declined.append((link, f"{link} is a link to a folder, and is not followed. Name it to import it"))
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            # Opening a pipe would wait for ever.
-            if path.suffix.lower() in (*_TABLES, ".json") and os.path.isfile(path):  # noqa: PTH113
-                yield path
-            else:
+            if path.suffix.lower() not in (*_TABLES, ".json"):
                 found.ignored += 1
+            elif os.path.isfile(path):  # noqa: PTH113
+                yield path
+            else:  # Opening a pipe would wait for ever.
+                found.declined.append((path, f"{path} is a broken link, or no ordinary file"))
 
 
 def _bytes(path: Path) -> bytes:
@@ -111,6 +114,8 @@ def _read(path: Path, data: bytes, target: Target | None, named: bool) -> Readin
         if path.suffix.lower() in (*_TABLES, ".json", ".txt"):
             raise
         raise InputError(unknown) from None
+    if not text.strip():
+        raise InputError(f"{path} is empty")
     if nearest.recognises(path):
         return nearest.read(path, text, target, named)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):

@@ -57,7 +57,7 @@ class Row:
 
     Attributes:
         missing: How many cells the row is short of its header. They are the last ones, and read as empty.
-        surplus: What stands beyond the header or under no heading, empty cells apart.
+        surplus: What stands beyond the header or under no heading, empty cells and the row's number apart.
     """
 
     line: int
@@ -72,7 +72,6 @@ class Table:
 
     columns: dict[str, str]
     rows: list[Row]
-    separator: str
 
 
 def column_key(heading: str) -> str:
@@ -116,7 +115,7 @@ def read_table(text: str, origin: str, known: Iterable[str], least: int = 3) -> 
         for separator in SEPARATORS:
             keys = {_squeezed(column_key(cell.strip().strip('"'))) for cell in line.split(separator, MAX_COLUMNS)}
             if len(wanted.keys() & keys) >= least and not line.lstrip().startswith("#"):
-                return _table(split_rows(text, separator, origin, skip), separator, origin, key_of)
+                return _table(split_rows(text, separator, origin, skip), origin, key_of)
     raise InputError(
         f"{origin} has no header in its first {MAX_TITLE_LINES} lines: none names {least} known columns, such as "
         f"{', '.join(names[:8])}, parted by commas, semicolons, tabs or bars"
@@ -128,7 +127,7 @@ def _squeezed(key: str) -> str:
     return key[:1] + key[1:].replace("_", "")
 
 
-def _table(lines: Iterator[tuple[int, list[str]]], separator: str, origin: str, key_of: Callable[[str], str]) -> Table:
+def _table(lines: Iterator[tuple[int, list[str]]], origin: str, key_of: Callable[[str], str]) -> Table:
     first, headings = next(lines)
     if len(headings) > MAX_COLUMNS:
         raise InputError(f"{origin} has over {MAX_COLUMNS} columns")
@@ -148,6 +147,8 @@ def _table(lines: Iterator[tuple[int, list[str]]], separator: str, origin: str, 
                 raise InputError(f"{origin}, line {line}: a second header, with other columns. Keep one table a file")
         missing = max(len(keys) - len(cells), 0)
         cells += [""] * missing
+        if not keys[0] and cells[0].isdigit():  # pandas and R number the rows, under no heading.
+            cells[0] = ""
         surplus = tuple(filter(None, [cells[place] for place in unnamed] + cells[len(keys) :]))
         rows.append(Row(line, {key: cell for key, cell in zip(keys, cells, strict=False) if key}, missing, surplus))
-    return Table({key: heading for key, heading in zip(keys, headings, strict=False) if key}, rows, separator)
+    return Table({key: heading for key, heading in zip(keys, headings, strict=False) if key}, rows)
