@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpick import kernels
 from kernelpick.core.errors import InputError, KernelpickError
@@ -211,6 +212,39 @@ def idle(run=lambda *args, **kwargs: None):
     return SimpleNamespace(fn=add, arg_names=["X", "Out", "M", "MODE", "BLOCK"], run=run)
 
 
+def test_a_choice_says_when_its_winner_was_pruned(serve):
+    kernel = decorated(prune_configs_by={"early_config_prune": lambda listed, named, **rest: listed[:2]})
+    resolver = serve(kernel, (1, 40, 32))
+    assert block_at(kernel, 1) == kernel.choice.config["BLOCK"] == 8
+    assert (kernel.choice.match, kernel.choice.latency_us) == ("default", None)
+    assert [usage.misses for usage in counts(resolver)] == [0]
+
+
+def test_a_model_is_not_asked_when_it_would_prune_nothing():
+    assert block_at(decorated(prune_configs_by={"perf_model": pytest.fail, "top_k": 3}), 9) == 8
+
+
+@pytest.mark.parametrize("value", [None, 0.5, -1, tl.float16])
+def test_a_key_that_is_only_named_like_a_size_is_a_field(value):
+    def mark(X, T: tl.constexpr, BLOCK: tl.constexpr):
+        tl.store(X, BLOCK)
+
+    kernel, x = autotune(configs(8, 16), ["T"])(InterpretedFunction(mark)), torch.zeros(1)
+    kernel[(1,)](x, value)
+    op = tunable(kernel, [{"tokens": 1, "T": value, "dtypes": "fp32"}])(lambda shape, new: kernel[(1,)](x, shape["T"]))
+    assert op.inputs(op.examples[0], kernels.Inputs("cpu"))["X"].tolist() == [8]
+
+
+def test_tensors_inside_descriptors_and_tuples_count_among_the_dtypes(serve):
+    kernel = autotune(configs(8, 16), ["M", "MODE"])(idle())
+    resolver = serve(kernel, (1, 40, 16))
+    for dtype in (torch.float32, torch.float16, torch.float32):
+        x = torch.ones(16, dtype=dtype)
+        kernel[(1,)](TensorDescriptor.from_tensor(x, [16]), (x, 1), 1, MODE="plain")
+        assert kernel.best_config.kwargs["BLOCK"] == (16 if dtype == torch.float32 else 8)
+    assert sorted(usage.shape["dtypes"] for usage in counts(resolver)) == ["fp16-fp16", "fp32-fp32"]
+
+
 def test_warmup_compiles_each_winner_and_launches_none(serve):
     serve(decorated(), (1, 10, 32), (11, 40, 8))
     kernel = autotune(configs(8, 16, 32), ["M", "MODE"])(idle(run=lambda *a, **k: (k["BLOCK"], k["warmup"])))
@@ -282,6 +316,59 @@ def test_timed_launches_run_between_the_hooks():
     assert heard == [16, None] * 3
 
 
+def test_nothing_is_launched_on_tensors_without_storage():
+    """On a GPU that would be a launch on null pointers, in the process that measures."""
+    kernel = decorated()
+    theirs = triton.autotune(configs(8, 16), ["M"], do_bench=pytest.fail)(InterpretedFunction(add))
+
+    def call(shape, new):
+        x = new.normal((shape["tokens"],), torch.float32)
+        InterpretedFunction(add)[(1,)](x, x, 1, "plain", 8)
+        launch(theirs, x, x)
+        launch(kernel, x, x, "earlier")
+        launch(kernel, x, x.clone())
+
+    assert op_of(kernel, call).inputs(EXAMPLE, kernels.Inputs("meta"))["Out"].is_meta
+    assert block_at(kernel, 3) == 8
+
+
+def test_a_heuristic_that_reads_values_is_not_blamed_on_the_configs():
+    """The compiler leaves an op whose inputs fail to the process that measures."""
+    kernel = decorated(inner=triton.heuristics({"MODE": lambda args: args["X"].max().item() > 0}))
+    op = tunable(kernel, [{"tokens": 20, "dtypes": "fp32-fp32"}])(
+        lambda shape, new: kernel[(3,)](torch.ones(20), torch.zeros(20), 20)
+    )
+    with pytest.raises(RuntimeError, match="meta"):
+        op.inputs(op.examples[0], kernels.Inputs("meta"))
+    assert op.inputs(op.examples[0], kernels.Inputs("cpu"))["X"].sum() == 20
+
+
+def test_pruning_stays_out_of_timed_launches():
+    """They are captured in a graph, where a function that reads a tensor would fail."""
+    pruned = []
+    op = op_of(decorated(prune_configs_by={"early_config_prune": lambda listed, _, **k: pruned.append(1) or listed}))
+    arguments = op.inputs(EXAMPLE, kernels.Inputs("cpu"))
+    for run_once in (op.variants[0].run, op.variants[0].run.repeatable):
+        run_once(config_of(16), *arguments.values())
+    assert pruned == [1]
+
+
+def test_a_launch_in_a_backward_pass_is_found(device):
+    """For a GPU's tensors, autograd would run it on a thread of its own."""
+    kernel = autotune(configs(8, 16), ["M", "MODE"])((InterpretedFunction if device == "cpu" else triton.jit)(add))
+
+    def backward(gradient):
+        assert not torch.autograd.is_multithreading_enabled()
+        launch(kernel, gradient, torch.zeros_like(gradient))
+
+    def call(shape, new):
+        y = new.normal((20,), torch.float32).requires_grad_() * 2
+        y.register_hook(backward)
+        y.backward(torch.ones_like(y))
+
+    assert op_of(kernel, call).inputs(EXAMPLE, kernels.Inputs(device))["X"].sum() == 20
+
+
 def test_a_function_that_launches_another_shape_is_told_which():
     kernel = decorated()
     op = op_of(kernel, lambda shape, new: launch(kernel, torch.ones(7), torch.ones(7, dtype=torch.float64)))
@@ -302,6 +389,8 @@ def test_a_function_that_launches_another_shape_is_told_which():
         (lambda: tunable(add, [EXAMPLE]), "needs a kernel that has"),
         (lambda: tunable(decorated(), [{"tokens": 1}]), "must give tokens, MODE, dtypes"),
         (lambda: tunable(decorated(), [EXAMPLE], cold=["W"]), "unknown argument 'W'"),
+        (lambda: tunable(decorated(), [EXAMPLE], tolerance=0.01), "tolerance must be a Tolerance"),
+        (lambda: tunable(decorated(), EXAMPLE), "examples is a list"),
         (lambda: tunable(decorated(), [EXAMPLE, EXAMPLE | {"MODE": 1}])(print), "keep one kind"),
     ],
 )

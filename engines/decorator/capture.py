@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from kernelpick.core.errors import KernelpickError
 from kernelpick.core.values import Values, spell
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs
 from kernelpick.engines.decorator.serving import tuning
+from kernelpick.engines.decorator.shapes import tensors_in
 
 _EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided}
 
@@ -28,6 +30,30 @@ class _Poisoning(torch.overrides.TorchFunctionMode):
             elif not result.is_complex():
                 result.fill_(True if result.dtype == torch.bool else torch.iinfo(result.dtype).max - 42)
         return result
+
+
+def is_meta(args: Args, kwargs: Kwargs) -> bool:
+    """Whether a launch has a tensor without storage."""
+    return any(getattr(getattr(t, "base", t), "is_meta", False) for t in tensors_in((*args, *kwargs.values())))
+
+
+@contextlib.contextmanager
+def skipping_meta_launches() -> Iterator[None]:
+    """Triton would launch on their null pointers, and its autotuner would time that and keep the result."""
+    from triton.runtime import Autotuner, JITFunction
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def skipping(run: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda kernel, /, *args, **kwargs: None if is_meta(args, kwargs) else run(kernel, *args, **kwargs)
+
+    runs = {kind: kind.run for kind in (Autotuner, JITFunction, InterpretedFunction)}
+    for kind, run in runs.items():
+        kind.run = skipping(run)
+    try:
+        yield
+    finally:
+        for kind, run in runs.items():
+            kind.run = run
 
 
 class _Found(BaseException):
@@ -47,7 +73,8 @@ def find_launch(definition: Definition, call: Callable[[], object], shape: Value
 
     tuning.intercept = intercept
     try:
-        with _Poisoning():
+        # Autograd would run a GPU's backward pass on another thread, which has no `intercept`.
+        with _Poisoning(), torch.autograd.set_multithreading_enabled(False):
             call()
     except _Found as found:
         return found.args
@@ -55,10 +82,11 @@ def find_launch(definition: Definition, call: Callable[[], object], shape: Value
         tuning.intercept = None
     if not seen:
         raise KernelpickError(f"the function never launched {definition.name}; it must call the decorated kernel")
-    differing = {name: value for name, value in seen[0].items() if shape[name] != value}
+    differing = {name: value for name, value in seen[0].items() if shape.get(name) != value}
+    wanted = {name: value for name, value in shape.items() if seen[0].get(name) != value}
     raise KernelpickError(
         f"the function launched {definition.name} with {spell(differing)}, not "
-        f"{spell({name: shape[name] for name in differing})}, so no lookup would find the winner. "
+        f"{spell(wanted)}, so no lookup would find the winner. "
         + (
             "Name the argument that is the size, with autotune(tokens=...), or tune at tokens 1"
             if "tokens" in differing and definition.tokens is None

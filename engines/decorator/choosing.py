@@ -96,6 +96,9 @@ class Chooser:
             choice = self._given_way(choice, config, "will not launch")
         counter = self._resolver._counter(dispatch._OWNER, question, choice)
         counter.n += 1
+        # Not counted as a miss, since tuning this size would meet the same pruning.
+        if choice.config and choice.config != space.values_of(config):
+            choice = self._given_way(choice, config, "is pruned for this call")
         return Decision(config, config.all_kwargs(), choice, counter), result
 
     def _given_way(self, choice: Choice, config: Any, cause: str) -> Choice:

@@ -43,6 +43,7 @@ class Definition:
     configs: Sequence[Any]
     keys: Sequence[str]
     tokens: str | None
+    tokens_is_guess: bool
     prune_by: Mapping[str, Any]
     reset_to_zero: Sequence[str]
     restore_value: Sequence[str]
@@ -87,7 +88,7 @@ class Definition:
         return {name: given[name] for name in self._parameters if given[name] is not inspect.Parameter.empty}
 
     def shape(self, args: Args, kwargs: Kwargs) -> Values:
-        return shape_of(self.named(args, kwargs), self.keys, self.tokens)
+        return shape_of(self.named(args, kwargs), self.keys, self.tokens, self.tokens_is_guess)
 
     def allowed(self, args: Args, kwargs: Kwargs) -> Sequence[Any]:
         """The configs that pruning leaves for a launch, the default first. The functions are called as Triton does."""
@@ -101,7 +102,8 @@ class Definition:
         if model := self.prune_by.get("perf_model"):
             top_k = self.prune_by.get("top_k", 1.0)
             count = max(1, int(len(configs) * top_k) if isinstance(top_k, float) and top_k <= 1 else int(top_k))
-            configs = sorted(configs, key=lambda config: model(**positional, **kwargs, **config.all_kwargs()))[:count]
+            if count < len(configs):
+                configs = sorted(configs, key=lambda c: model(**positional, **kwargs, **c.all_kwargs()))[:count]
         return configs
 
     def pick(self, values: Mapping[str, Any], allowed: Sequence[Any]) -> Any:

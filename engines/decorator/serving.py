@@ -16,7 +16,7 @@ from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.engines.decorator.choosing import Chooser, Decision
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers, will_not_launch
-from kernelpick.engines.decorator.shapes import TOKEN_NAMES
+from kernelpick.engines.decorator.shapes import TOKEN_NAMES, tensors_in
 from kernelpick.kernels import dispatch
 from kernelpick.kernels.launch import current_device, triton
 
@@ -79,8 +79,9 @@ class TunedKernel:
             return chooser.warm_up(self._device(), args, kwargs)
         values, form = (*args, *kwargs.values()), (len(args), *kwargs)
         getter = self._getters.get(form) or self._getter(form)
-        key: Args = (getter, getter(values), self._device(), *[getattr(value, "dtype", None) for value in values])
-        if decision := chooser.decisions.get(key):
+        key: Args = (getter, getter(values), self._device(), *[getattr(v, "dtype", type(v)) for v in values])
+        # Only a launch with tensors inside other arguments pays for looking there.
+        if decision := chooser.decisions.get(key) or chooser.decisions.get(key := (*key, *_inner_dtypes(values))):
             try:
                 if decision.config.pre_hook:
                     result = self.definition.launch(decision.config, args, kwargs)
@@ -104,6 +105,10 @@ class TunedKernel:
         names = [*self.arg_names[: form[0]], *form[1:]]
         wanted = ("warmup", "warmup", self.definition.tokens, *self.definition.keys)
         return self._getters.setdefault(form, operator.itemgetter(*(names.index(n) for n in wanted if n in names)))
+
+
+def _inner_dtypes(values: Args) -> list[Any]:
+    return [tensor.dtype for tensor in tensors_in(value for value in values if not hasattr(value, "dtype"))]
 
 
 def autotune(
@@ -157,8 +162,8 @@ def autotune(
         size = tokens or next((usual for usual in TOKEN_NAMES if usual in keys), None)
         pruning = {part: value for part in _PRUNING if (value := (prune_configs_by or {}).get(part)) is not None}
         definition = Definition(
-            op, fn, listed, [k for k in keys if k != size], size, pruning, list(reset_to_zero or ()),
-            list(restore_value or ()), pre_hook, post_hook,
+            op, fn, listed, [k for k in keys if k != size], size, not tokens, pruning,
+            list(reset_to_zero or ()), list(restore_value or ()), pre_hook, post_hook,
         )  # fmt: skip
         return TunedKernel(definition, key)
 

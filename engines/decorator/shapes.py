@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,12 +57,32 @@ def plain(value: Any) -> Value:
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 16]}{content_hash(text)[:16]}"
 
 
-def shape_of(named: Mapping[str, Any], keys: Sequence[str], tokens: str | None) -> Values:
-    """`named` has a launch's arguments in the order of the kernel's parameters. Without `tokens` the size is 1."""
+def is_size(value: Value) -> bool:
+    return isinstance(value, int) and value >= 0
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+    """Triton's stand-ins for tensors too, and those inside tuples and tensor descriptors."""
+    for value in values:
+        if hasattr(value, "data_ptr"):
+            yield value
+        elif isinstance(value, tuple):
+            yield from tensors_in(value)
+        elif hasattr(getattr(value, "base", None), "data_ptr"):
+            yield value.base
+
+
+def shape_of(named: Mapping[str, Any], keys: Sequence[str], tokens: str | None, is_guess: bool) -> Values:
+    """`named` has a launch's arguments in the order of the kernel's parameters. Without `tokens` the size is 1.
+
+    Where `tokens` was guessed from its name and holds no size, it is one more key.
+    """
     size = 1 if tokens is None else plain(named.get(tokens))
-    if not isinstance(size, int) or size < 0:
-        raise InputError(f"{tokens} is {show(size)}, so it cannot be tokens; name another argument with `tokens=`")
-    dtypes = "-".join(_dtype_name(value.dtype) for value in named.values() if hasattr(value, "data_ptr"))
+    if not is_size(size):
+        if not (tokens and is_guess):
+            raise InputError(f"{tokens} is {show(size)}, so it cannot be tokens; name another argument with `tokens=`")
+        size, keys = 1, [*keys, tokens]
+    dtypes = "-".join(_dtype_name(tensor.dtype) for tensor in tensors_in(named.values()))
     family = {free_name(name): plain(named.get(name)) for name in keys}
     return Values(family, tokens=int(size), dtypes=plain(dtypes or "none"))
 

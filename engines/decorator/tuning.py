@@ -14,10 +14,10 @@ from kernelpick.core.checks import AGAINST_DEFAULT, AGAINST_REFERENCE
 from kernelpick.core.errors import InputError, KernelpickError, show, unknown
 from kernelpick.core.spec import VariantSpec
 from kernelpick.core.values import Values
-from kernelpick.engines.decorator.capture import Launch, find_launch
+from kernelpick.engines.decorator.capture import Launch, find_launch, is_meta, skipping_meta_launches
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers
 from kernelpick.engines.decorator.serving import TunedKernel
-from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, parse_dtypes, plain
+from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, is_size, parse_dtypes, plain
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.op import Shape
 
@@ -32,8 +32,11 @@ Reference = Callable[..., Mapping[str, torch.Tensor]]
 
 @dataclass(frozen=True)
 class _Call:
+    """`allowed` is settled beforehand, since pruning may read tensors, which it could not do in a graph's capture."""
+
     launch: Launch
     names: Sequence[str]
+    allowed: Sequence[Any]
 
     def on(self, buffers: Sequence[Any]) -> tuple[Args, Kwargs]:
         return self.launch.on(dict(zip(self.names, buffers, strict=True)))
@@ -46,18 +49,11 @@ class _Run:
     definition: Definition
 
     def __call__(self, values: Values, call: _Call, *buffers: Any) -> None:
-        args, kwargs = call.on(buffers)
-        try:
-            allowed = self.definition.allowed(args, kwargs)
-        except Exception:
-            if not any(buffer is not None and buffer.is_meta for buffer in buffers):
-                raise
-            allowed = self.definition.configs  # It is only being compiled, and pruning wants values or a device.
-        self.definition.launch(self.definition.pick(values, allowed), args, kwargs)
+        self.definition.launch(self.definition.pick(values, call.allowed), *call.on(buffers))
 
     def repeatable(self, values: Values, call: _Call, *buffers: Any) -> None:
         definition, (args, kwargs) = self.definition, call.on(buffers)
-        config = definition.pick(values, definition.allowed(args, kwargs))
+        config = definition.pick(values, call.allowed)
         named, saved = definition.hook_arguments(config, args, kwargs), {}
         if definition.pre_hook:
             definition.pre_hook(named)
@@ -115,16 +111,27 @@ class _Subject:
         if new.device.type == "cpu" and not definition.is_interpreted:
             raise KernelpickError("a Triton kernel needs a GPU. To try this out on a CPU, set TRITON_INTERPRET=1")
         given = {name: self.originals.get((name, value), value) for name, value in shape.items()}
-        with new.device:
-            args, kwargs = find_launch(definition, lambda: self.function(given, new), Values(shape))
+        with skipping_meta_launches():
+            with new.device:
+                args, kwargs = find_launch(definition, lambda: self.function(given, new), Values(shape))
+            allowed = self._rehearsed(args, kwargs) if is_meta(args, kwargs) else definition.allowed(args, kwargs)
         launch, buffers = Launch.of(definition.fn.arg_names, args, kwargs, self._label)
         arguments = dict.fromkeys(self.rotated) | buffers
-        return {_LAUNCH: _Call(launch, list(arguments)), **arguments}
+        return {_LAUNCH: _Call(launch, list(arguments), allowed), **arguments}
+
+    def _rehearsed(self, args: Args, kwargs: Kwargs) -> Sequence[Any]:
+        """The configs to compile. A heuristic or a hook that needs values raises here, where no config is blamed."""
+        try:
+            allowed = self.definition.allowed(args, kwargs)
+        except Exception:  # noqa: BLE001 - pruning may want values or a device, and will have them when it counts.
+            allowed = self.definition.configs
+        self.definition.launch(allowed[0], args, kwargs)
+        return allowed
 
     def reference(self, **buffers: Any) -> dict[str, Any]:
-        launch: Launch = buffers.pop(_LAUNCH).launch
-        scratch = {view.buffer: None for name in self.scratch if (view := launch.view(name))}
-        wanted = self._referred(launch, buffers) if self.given_reference else self._defaulted(launch, buffers)
+        call: _Call = buffers.pop(_LAUNCH)
+        scratch = {view.buffer: None for name in self.scratch if (view := call.launch.view(name))}
+        wanted = self._referred(call.launch, buffers) if self.given_reference else self._defaulted(call, buffers)
         if not wanted.keys() - scratch.keys():
             raise KernelpickError("there is no output to check: the kernel or its reference must write an argument")
         return wanted | scratch
@@ -145,11 +152,10 @@ class _Subject:
             wanted[view.buffer] = buffers[view.buffer] if view.layout else value
         return wanted
 
-    def _defaulted(self, launch: Launch, buffers: dict[str, Any]) -> dict[str, Any]:
+    def _defaulted(self, call: _Call, buffers: dict[str, Any]) -> dict[str, Any]:
         """What the default config changes is the output."""
         before = {name: _bytes(tensor).clone() for name, tensor in buffers.items() if tensor is not None}
-        args, kwargs = launch.on(buffers)
-        self.definition.launch_any(self.definition.allowed(args, kwargs), args, kwargs, lambda *_: None)
+        self.definition.launch_any(call.allowed, *call.launch.on(buffers), lambda *_: None)
         wanted = {name: buffers[name] for name, held in before.items() if not torch.equal(_bytes(buffers[name]), held)}
         for name, tensor in wanted.items():
             if tensor.is_floating_point() and name not in self.scratch and tensor.float().isnan().all():
@@ -170,7 +176,12 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _shapes(definition: Definition, examples: Sequence[Shape]) -> tuple[list[Values], dict[tuple[str, object], Any]]:
     """The examples as shapes, and what the user's function gets in place of each text in them."""
+    if isinstance(examples, Mapping):
+        raise InputError(f"{definition.name}: examples is a list of shapes; put {show(examples)} in brackets")
     names = ["tokens", *map(free_name, definition.keys), DTYPES]
+    if definition.tokens and definition.tokens_is_guess:  # It may turn out to hold no size.
+        guess = free_name(definition.tokens)
+        names += {guess for e in examples if isinstance(e, Mapping) and guess in e and not is_size(plain(e[guess]))}
     for example in examples or [{}]:
         if not isinstance(example, Mapping) or example.keys() != set(names):
             raise InputError(f"{definition.name}: each example must give {', '.join(names)}; got {show(example)}")
@@ -210,6 +221,9 @@ def tunable(
     if tuned is None:
         raise InputError(f"tunable needs a kernel that has kernelpick.engines.autotune, got {show(kernel)}")
     definition = tuned.definition
+    for bound in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance or _FINE]:
+        if not isinstance(bound, Tolerance):
+            raise InputError(f"{definition.name}: tolerance must be a Tolerance(worst, rms), got {show(bound)}")
     for name in (*scratch, *(cold or ()), *(tolerance if isinstance(tolerance, Mapping) else ())):
         if name not in tuned.arg_names:
             raise InputError(f"{definition.name}: {unknown('argument', name, tuned.arg_names)}")
