@@ -164,11 +164,64 @@ def test_modules_that_quantisation_leaves_alone_are_planned(plan, pattern, atten
     assert parts(plan(config, dequantized=True), "attention qkv")
 
 
+@pytest.mark.parametrize(
+    "pattern", ["model.layers.{}.*", "model.layers.{}", r"re:model\.layers\.{}\..*", "model.layers.{}.mlp.experts"]
+)
+def test_an_exclusion_reaches_only_its_own_layer(plan, pattern):
+    def planned(layer):
+        config = SPARSE | {"quantization_config": FP8 | {"ignore": [pattern.format(layer)]}}
+        return [(shape.get("dtype"), calls) for shape, calls in parts(plan(config, engine="vllm"), "experts")]
+
+    assert planned(8) == [("fp8_block", 8)]  # The layer for multi-token prediction.
+    assert planned(3) == [("fp8_block", 7), (None, 1)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "same"),
+    [
+        ({"moe_layer_start_index": 1, "moe_layer_end_index": 6}, {"mlp_only_layers": [0, 7]}),
+        ({"moe_layer_interval": 2, "moe_layer_end_index": -1}, {"decoder_sparse_step": 2}),
+        ({"moe_layers": [1, 3]}, {"moe_layer_list": [1, 3]}),
+        ({"expert_ffn_hidden_size": 256, "moe_intermediate_size": None}, {}),
+        ({"moe_topk": [2] * 8, "num_shared_expert": [1] * 8}, {"n_shared_experts": 1}),
+        ({"multi_query_group_num": 2, "kv_channels": 64, "num_key_value_heads": None, "head_dim": None}, {}),
+        ({"score_func": "sigmoid"}, {"scoring_func": "sigmoid"}),
+        ({"mlp_hidden_act": "relu2"}, {"hidden_act": "relu2"}),
+        ({"attention_bias": True, "attention_out_bias": False}, {"qkv_bias": True}),
+        ({"intermediate_size_mlp": 512}, {}),
+    ],
+)
+def test_other_names_for_the_same_layers(plan, keys, same):
+    assert plan(SPARSE | keys).to_yaml() == plan(SPARSE | same).to_yaml()
+
+
+def test_latent_attention_is_planned_whatever_it_attends_to(plan):
+    latent = DENSE | {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+    planned = plan(latent | {"layer_types": ["indexed_attention"] * 8})
+    assert parts(planned, "attention latents") == [({"n": 40, "k": 256}, 8)]
+
+
+def test_an_mlp_that_may_have_no_gate_is_planned_both_ways(plan):
+    planned = plan(DENSE | {"hidden_act": "relu2", "attention_bias": None, "use_bias": True})
+    assert parts(planned, "MLP up") == [({"n": 640, "k": 256, "bias": True}, 8)]
+    assert parts(planned, "MLP gate and up") == [({"n": 1280, "k": 256, "bias": True}, 8)]
+    assert parts(planned, "attention qkv")[0][0]["bias"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("moe_config", {"count": 8}), ("per_layer_config", {"5": {"head_dim": 8}}), ("heads_by_layer", [8, 16])],
+)
+def test_sizes_in_an_unknown_section_or_list_are_reported(plan, key, value):
+    assert "does not know this key" in why_not(plan(DENSE | {key: value, "pruned_heads": {}}), key)
+
+
 def test_vllm_takes_the_experts_as_they_are_stored(plan):
     sizes = {"model_dim": 256, "inter_dim": 256, "experts": 8, "top_k": 2, "expert_ranks": 2}
     assert parts(plan(SPARSE, tp=2, ep=2, engine="vllm"), "experts") == [(sizes, 8)]
     fp8 = SPARSE | {"quantization_config": FP8}
     assert parts(plan(fp8, tp=2, ep=2, engine="vllm"), "experts") == [(sizes | {"dtype": "fp8_block"}, 8)]
+    assert "vLLM is installed where you tune" in " ".join(plan(fp8, engine="vllm").remarks)
     assert "vLLM reads no winners" in why_not(plan(fp8, engine="vllm"), "attention qkv")
     with pytest.raises(InputError, match=r"skipped the experts: vllm\.triton_moe .*inter_dim"):
         plan(fp8, tp=4, engine="vllm")
@@ -194,6 +247,7 @@ def test_a_config_as_people_save_it(plan, encoding):
         (SPARSE | {"num_experts_per_tok": None}, {}, "num_experts_per_tok (or num_experts_per_token"),
         (SPARSE | {"num_experts": None}, {}, "n_routed_experts (or num_experts"),
         ({"text_config": DENSE | {"hidden_size": 2.5}}, {}, "text_config.hidden_size must be a whole number"),
+        (SPARSE | {"num_experts": [8, 16]}, {}, "num_experts must be a whole number"),
         (DENSE | {"hidden_act": "silu."}, {}, "hidden_act must be a plain name"),
         (DENSE | {"num_hidden_layers": 10**6}, {}, "over the limit of 4096"),
         ({"temperature": 1}, {}, "no hidden_size or text_config"),

@@ -11,7 +11,7 @@ from kernelpick.engines.plan.rank import Rank
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _HEADS = ("num_attention_heads", "n_head", "n_heads")
-_KV_HEADS = ("num_key_value_heads", "num_attention_groups", "num_kv_heads", "n_kv_heads")
+_KV_HEADS = ("num_key_value_heads", "num_attention_groups", "num_kv_heads", "n_kv_heads", "multi_query_group_num")
 _VALUE_HEADS = "linear_num_value_heads"
 _WIDE_GATE = "it has a value for each channel, and attention_head_gate has one for each head"
 
@@ -23,7 +23,7 @@ def plan_attention(rank: Rank, layers: int) -> None:
             _gated_delta_net(rank, calls)
         elif kind == _LINEAR and (section := config.section("linear_attn_config")):
             _channel_delta_net(rank, section, calls)
-        elif kind not in (_FULL, _SLIDING, "chunked_attention", "attention"):
+        elif kind not in (_FULL, _SLIDING, "chunked_attention", "indexed_attention", "attention"):
             rank.draft.skip(f"the {calls} layers of type {show(kind)}", "no key that plan knows gives their sizes")
         else:
             (_latent if config.size("kv_lora_rank") else _grouped)(rank, kind, calls)
@@ -47,7 +47,8 @@ def _kinds(config: Config, layers: int) -> Counter[str]:
 
 def _grouped(rank: Rank, kind: str, calls: int) -> None:
     config, tp = rank.config, rank.options.tp
-    heads, kv_heads, head_dim = config.need(*_HEADS), config.size(*_KV_HEADS), config.size("head_dim")
+    heads, kv_heads = config.need(*_HEADS), config.size(*_KV_HEADS)
+    head_dim = config.size("head_dim") or config.size("kv_channels")
     if not head_dim and rank.hidden % heads:
         raise InputError(f"the {heads} attention heads do not divide the hidden size {rank.hidden}; add head_dim")
     head_dim = head_dim or rank.hidden // heads
@@ -66,18 +67,28 @@ def _grouped(rank: Rank, kind: str, calls: int) -> None:
     if gated is None and _VALUE_HEADS in config:
         gated = True
         rank.draft.assume("the query projection also makes an output gate, as is usual beside a gated delta net")
-    bias, qkv_bias = config.flag("attention_bias"), config.flag("qkv_bias", "use_qkv_bias")
-    if bias is None and qkv_bias is None:
-        rank.draft.assume('attention has no bias, as no key says so. If it has, add "qkv_bias": true')
+    qkv_bias, output_bias = _biases(rank)
     value_dim = config.size("v_head_dim") or head_dim
     width = (2 if gated else 1) * heads * head_dim + kv_heads * (head_dim + value_dim)
-    rank.linear("attention qkv", calls, width, rank.hidden, "self_attn.q_proj", bias=bool(bias or qkv_bias))
-    rank.output("attention output", calls, heads * value_dim, "self_attn.o_proj", bias=bool(bias))
+    rank.linear("attention qkv", calls, width, rank.hidden, "self_attn.q_proj", bias=qkv_bias)
+    rank.output("attention output", calls, heads * value_dim, "self_attn.o_proj", bias=output_bias)
     if gated:
         rank.draft.skip("applying attention's output gate", _WIDE_GATE)
     if config.flag("use_head_wise_attn_gate"):
         rank.linear("head gate projection", calls, heads, rank.hidden, "self_attn.g_proj")
         rank.add("head gate", "attention_head_gate", calls, heads=heads, head_dim=value_dim, dtype=rank.dtype)
+
+
+def _biases(rank: Rank) -> tuple[bool, bool]:
+    """Whether the qkv projection has one, and whether the output projection has."""
+    config = rank.config
+    both = config.flag("attention_bias" if "attention_bias" in config else "use_bias")
+    qkv, output = config.flag("qkv_bias", "use_qkv_bias", "add_qkv_bias"), config.flag("attention_out_bias")
+    if both is None and qkv is None:
+        rank.draft.assume('attention has no bias, as no key says so. If it has, add "qkv_bias": true')
+    if both and output is None:
+        rank.draft.assume('attention\'s output has a bias too. If it has none, add "attention_out_bias": false')
+    return bool(both or qkv), bool(both if output is None else output)
 
 
 def _latent(rank: Rank, kind: str, calls: int) -> None:

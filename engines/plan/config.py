@@ -11,7 +11,9 @@ from kernelpick.core.errors import InputError, show
 MAX_LAYERS = 4096
 _MAX_SIZE = 2**24
 # What a size that shapes a layer is called. One that nothing has read is reported.
-_SHAPING = re.compile(r"expert|moe|mamba|ssm|latent|lora_rank|heads|head_dim|intermediate|ffn|_layer_(period|step)")
+_SHAPING = re.compile(
+    r"expert|moe|mamba|ssm|latent|lora_rank|heads|head_dim|intermediate|ffn|per_layer|_layer_(period|step|indices)"
+)
 _SCALAR = re.compile(r"scal|factor|coef|limit|theta")
 T = TypeVar("T")
 
@@ -50,8 +52,8 @@ class Config:
         return first
 
     def size(self, *names: str) -> int:
-        """Zero if it is absent."""
-        return self._get(names, _size, f"a whole number from 0 to {_MAX_SIZE}") or 0
+        """Zero if it is absent. It may be given once for each layer, if it is the same for all."""
+        return self._get(names, _uniform_size, f"a whole number from 0 to {_MAX_SIZE}") or 0
 
     def need(self, *names: str) -> int:
         if size := self.size(*names):
@@ -89,8 +91,17 @@ class Config:
         return [
             self._prefix + key[:80]
             for key, value in self._values.items()
-            if key not in self._read and _SHAPING.search(key) and not _SCALAR.search(key) and (_size(value) or 0) > 1
+            if key not in self._read and _SHAPING.search(key) and not _SCALAR.search(key) and _has_sizes(value)
         ]
+
+
+def _has_sizes(value: Any) -> bool:
+    return bool(value) if isinstance(value, dict) else max(_each(_size, value) or [0]) > 1
+
+
+def _uniform_size(value: Any) -> int | None:
+    sizes = set(map(_size, value if isinstance(value, list) else [value]))
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _size(value: Any) -> int | None:

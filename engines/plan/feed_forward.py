@@ -15,11 +15,14 @@ from kernelpick.engines.vllm_moe import fields as vllm
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 # `top_k` is not among these: it is for sampling.
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "moe_top_k", "moe_topk", "moe_k")
-_WIDTH = ("intermediate_size", "ffn_hidden_size")
+_WIDTH = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
+_EXPERT_WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size")
+_ACTIVATION = ("hidden_activation", "hidden_act", "mlp_hidden_act", "activation_function", "activation")
 _SHARED_WIDTH = (
     "shared_expert_intermediate_size", "share_expert_dim", "shared_intermediate_size",
     "moe_shared_expert_intermediate_size",
 )  # fmt: skip
+_SCORING = ("scoring_func", "score_function", "score_func", "moe_router_activation", "moe_router_activation_func")
 _SHARED = ("mlp.shared_experts", "mlp.shared_expert", "block_sparse_moe.shared_experts", "share_expert")
 _ROUTED = ("mlp.experts.0.up_proj", "block_sparse_moe.experts.0.w1")
 _SCALE_GROUP = 32
@@ -33,17 +36,17 @@ def plan_feed_forward(rank: Rank, layers: int) -> None:
     sparse = _sparse_layers(config, layers) if experts > 1 else []
     if not sparse and rank.options.ep > 1:
         raise InputError(f"--ep {rank.options.ep} splits experts, and this model has none; leave it out")
-    config.ignore(*_WIDTH)  # Configs keep it even where no layer is dense.
+    config.ignore(*_WIDTH, "intermediate_size_mlp")  # Configs keep them even where no layer is dense.
     if dense := layers - len(sparse):
         _mlp(rank, "MLP", dense, config.size("intermediate_size_mlp") or config.need(*_WIDTH), "mlp")
     if not sparse:
         return
-    top_k, width = config.need(*_TOP_K), config.size("moe_intermediate_size") or config.need(*_WIDTH)
+    top_k, width = config.need(*_TOP_K), config.size(*_EXPERT_WIDTH) or config.need(*_WIDTH)
     if top_k > experts:
         raise InputError(f"each token takes {top_k} experts, of only {experts}; check {_TOP_K[0]} and {_EXPERTS[0]}")
     _router(rank, len(sparse), experts, top_k)
     _routed(rank, sparse, experts, top_k, width)
-    count = config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+    count = config.size("n_shared_experts", "num_shared_experts", "num_shared_expert", "moe_num_shared_experts")
     if shared := config.size(*_SHARED_WIDTH) or count * width:
         _mlp(rank, "shared expert", len(sparse), shared, *_SHARED)
     if config.size(_SHARED_WIDTH[0]):
@@ -51,9 +54,12 @@ def plan_feed_forward(rank: Rank, layers: int) -> None:
 
 
 def _sparse_layers(config: Config, layers: int) -> list[int]:
-    listed, types = config.sizes("moe_layers_enum", "moe_layer_list"), config.words("mlp_layer_types")
-    first, dense = config.size("first_k_dense_replace", "num_dense_layers"), set(config.sizes("mlp_only_layers") or ())
-    step = config.size("decoder_sparse_step", "interleave_moe_layer_step") or 1
+    listed, types = config.sizes("moe_layers_enum", "moe_layer_list", "moe_layers"), config.words("mlp_layer_types")
+    first = config.size("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+    last, dense = config.number("moe_layer_end_index"), set(config.sizes("mlp_only_layers") or ())
+    if last is not None and last >= 0:
+        dense.update(range(int(last) + 1, layers))
+    step = config.size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval") or 1
     frequency = config.sizes("moe_layer_freq") or [1]
     if types:
         listed = [layer for layer, kind in enumerate(types) if kind != "dense"]
@@ -66,7 +72,7 @@ def _sparse_layers(config: Config, layers: int) -> list[int]:
 
 def _activation(config: Config) -> str:
     """As the ops name it, if they have it."""
-    name = config.word("hidden_activation") or config.word("hidden_act") or "silu"
+    name = next(filter(None, map(config.word, _ACTIVATION)), "silu")
     if name == "situ":
         betas = config.number("activation_situ_beta"), config.number("activation_situ_linear_beta")
         return name if betas == (4, 25) else f"situ with betas {betas[0]} and {betas[1]}"
@@ -76,11 +82,13 @@ def _activation(config: Config) -> str:
 
 
 def _mlp(rank: Rank, part: str, calls: int, width: int, *modules: str) -> None:
-    width, bias = rank.shard(width, f"columns of the {part}"), bool(rank.config.flag("mlp_bias"))
-    activation = _activation(rank.config)
+    config, width = rank.config, rank.shard(width, f"columns of the {part}")
+    activation, bias = _activation(config), bool(config.flag("mlp_bias" if "mlp_bias" in config else "use_bias"))
+    up = [f"{module}.up_proj" for module in modules]
     if not activation.startswith(("silu", "situ", "gpt_oss")):
-        rank.draft.assume(f"the {part} is gated, which its activation {show(activation)} does not tell")
-    rank.linear(f"{part} gate and up", calls, 2 * width, rank.hidden, *(f"{m}.up_proj" for m in modules), bias=bias)
+        rank.draft.assume(f"the {part} may have a gate or none, so both are planned; {show(activation)} does not tell")
+        rank.linear(f"{part} up", calls, width, rank.hidden, *up, bias=bias)
+    rank.linear(f"{part} gate and up", calls, 2 * width, rank.hidden, *up, bias=bias)
     rank.output(f"{part} down", calls, width, *(f"{m}.down_proj" for m in modules), bias=bias)
     if activation in ("silu", "gpt_oss"):
         # Plain SwiGLU is Step-3's with no limit, and the limit is not part of the family.
@@ -102,7 +110,7 @@ def _router(rank: Rank, calls: int, experts: int, top_k: int) -> None:
     method = config.word("topk_method")
     if top_groups in (0, groups) or method == "greedy" or config.flag("use_grouped_topk") is False:
         groups = top_groups = 1
-    scoring = config.word("scoring_func", "score_function", "moe_router_activation", "moe_router_activation_func")
+    scoring = config.word(*_SCORING)
     if scoring is None:
         is_biased = method == "noaux_tc" or config.flag("use_moe_router_bias", "use_expert_bias", "use_routing_bias")
         scoring = "sigmoid" if is_biased or (method is None and "n_group" in config) else "softmax"
@@ -133,20 +141,21 @@ def _routed(rank: Rank, sparse: list[int], experts: int, top_k: int, width: int)
     usual, limits = _activation(config), dict(enumerate(config.numbers("swiglu_limits") or ()))
     if usual == "gpt_oss":
         draft.assume("swiglu_limit stands for gpt-oss's activation, whatever hidden_act says")
-    activations = Counter("step3" if usual == "silu" and limits.get(layer, 0) > 0 else usual for layer in sparse)
+    methods = rank.quantization.by_layer(*_ROUTED)
+    kinds = Counter(("step3" if usual == "silu" and limits.get(n, 0) > 0 else usual, methods[n]) for n in sparse)
     # Where the experts do not divide evenly, the first ranks hold one more.
     for held in sorted({experts // ep, -(experts // -ep)}):
-        for activation, calls in activations.items():
-            _experts(rank, calls, Experts(model_dim, width // slices, held, top_k, activation, rank.dtype, ep))
+        for (activation, method), calls in kinds.items():
+            _experts(rank, calls, method, Experts(model_dim, width // slices, held, top_k, activation, rank.dtype, ep))
 
 
-def _experts(rank: Rank, calls: int, experts: Experts) -> None:
-    method = rank.quantization.of(*_ROUTED)
+def _experts(rank: Rank, calls: int, method: str | None, experts: Experts) -> None:
     notes = []
     try:
         if rank.options.engine == "vllm":
             plain = method is None or rank.options.dequantized
             planned = [vllm_call(experts, None if plain else method, rank.quantization.block)]
+            notes.append(f"vLLM is installed where you tune. Without it, `tune` does not know {vllm.NAME}")
         else:
             if method != MXFP4:
                 notes.append(

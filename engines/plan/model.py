@@ -32,7 +32,8 @@ def plan_model(document: Mapping[str, Any], options: Options, draft: Draft) -> N
     hidden, layers = config.need(*_HIDDEN), config.need("num_hidden_layers", "n_layer", "n_layers", "num_layers")
     if layers > MAX_LAYERS:
         raise InputError(f"{layers} layers are over the limit of {MAX_LAYERS}; check num_hidden_layers")
-    quantization = Quantization(next(filter(None, (part.section("quantization_config") for part in nest)), None))
+    stored = next(filter(None, (part.section("quantization_config") for part in nest)), None)
+    quantization = Quantization(stored, layers)
     if quantization.strange:
         draft.assume(f"quantization_config's exclusions {', '.join(quantization.strange[:5])} match nothing")
     rank = Rank(config, quantization, options, draft, hidden, options.dtype or _dtype(nest, draft))

@@ -12,6 +12,7 @@ MXFP4 = "mxfp4"
 _EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude", "exclude_modules")
 _OTHER_TOWER = re.compile(r"vis(ual|ion)|audio|mtp")
 _LAYER = re.compile(r"^.*layers\.[0-9*]+\.")
+_ONE_LAYER = re.compile(r"layers\\?\.([0-9]{1,9})(?=\\?\.|$)")
 _CHOICE = re.compile(r"\((?:\?:)?([^()]*)\)")
 _MAX_PATTERN = 300
 _MAX_GLOBS = 64
@@ -21,30 +22,32 @@ _MAX_EXCLUSIONS = 2000
 class Quantization:
     """`method` is None for a checkpoint of plain floats. `strange` has the exclusions that were not understood."""
 
-    def __init__(self, section: Config | None) -> None:
+    def __init__(self, section: Config | None, layers: int) -> None:
         section = section or Config({})
         self.method = _method(section)
         self.block = section.sizes("weight_block_size") or []
         # Hugging Face's own MXFP4 method converts nothing but the experts.
         self._only_experts = section.word("quant_method") == MXFP4
-        patterns = {
-            re.sub(r"(?<=\.)[0-9]+(?=\.)", "0", pattern)
-            for name in _EXCLUSIONS
-            for pattern in section.words(name) or ()
-            if not _OTHER_TOWER.search(pattern)
-        }
+        self._layers = range(layers)
+        # Each kind of exclusion, with the layers that it names. None stands for all.
+        patterns: dict[str, set[int | None]] = {}
+        for pattern in (pattern for name in _EXCLUSIONS for pattern in section.words(name) or ()):
+            if not _OTHER_TOWER.search(pattern):
+                kind, one = re.sub(r"(?<=\.)[0-9]+(?=\.|$)", "0", pattern), _ONE_LAYER.search(pattern)
+                patterns.setdefault(kind, set()).add(int(one[1]) if one else None)
         if len(patterns) > _MAX_EXCLUSIONS:
             raise InputError(f"quantization_config excludes over {_MAX_EXCLUSIONS} kinds of module; use wildcards")
         globs = {pattern: _globs(pattern) for pattern in sorted(patterns)}
         self.strange = [show(pattern) for pattern, some in globs.items() if not some]
-        self._plain = {glob for some in globs.values() for glob in some}
+        self._plain = [(glob, patterns[pattern]) for pattern, some in globs.items() for glob in some]
 
-    def of(self, *modules: str) -> str | None:
-        """The method for a module that has one of these paths in a layer; None if some layer keeps it as floats."""
+    def by_layer(self, *modules: str) -> list[str | None]:
+        """The method in each layer for a module that has one of these paths there; None where it stays as floats."""
         if self.method is None or (self._only_experts and ".experts." not in modules[0]):
-            return None
+            return [None for _ in self._layers]
         paths = [f".model.layers.0.{module}." for module in modules]
-        return None if any(fnmatch.fnmatchcase(path, glob) for glob in self._plain for path in paths) else self.method
+        plain = {n for glob, layers in self._plain if any(fnmatch.fnmatchcase(p, glob) for p in paths) for n in layers}
+        return [None if plain & {None, layer} else self.method for layer in self._layers]
 
 
 def _method(section: Config) -> str | None:

@@ -35,9 +35,9 @@ class Rank:
 
     def linear(self, part: str, calls: int, n: int, k: int, *modules: str, bias: bool = False) -> None:
         """`modules` are the paths that checkpoints give it in a layer. With none, it is never quantised."""
-        method = self.quantization.of(*modules) if modules and not self.options.dequantized else None
-        if method and not self.options.engine:
-            self.draft.skip(part, f"the weights are {method}, and gemm takes bf16 or fp16. See --dequantized")
+        methods = self.quantization.by_layer(*modules) if modules and not self.options.dequantized else [None]
+        if all(methods) and not self.options.engine:
+            self.draft.skip(part, f"the weights are {methods[0]}, and gemm takes bf16 or fp16. See --dequantized")
         else:
             self.add(part, "gemm", calls, n=n, k=k, dtype=self.dtype, bias=bias)
 
