@@ -53,6 +53,8 @@ def test_a_file_and_python_give_the_same_campaign(read, encoding):
         (" ", "\xa0"),
         ("\n", "\n\n"),
         ("\n", "\r"),
+        ("\n", "\t\n\t\t\n"),
+        ("[1, 8, 16]", "1; 8; 16;"),
         ("name", "# A title\n---\nname"),
     ],
 )
@@ -142,6 +144,8 @@ TOKENS = "tokens: [1, 8, 16]"
         (TOKENS, "tokens: 16,384", "tokens: '16,384' is ambiguous"),
         (TOKENS, "tokens: [1, 16 384]", "tokens: '16 384' is ambiguous"),
         (TOKENS, "tokens: [1, 16,384]", "line 6: bad YAML: '16,384' is ambiguous; write 16384, or 16, 384"),
+        (TOKENS, "tokens: [1, 16\u202f384]", "is ambiguous"),
+        (TOKENS, "tokens: [512,8,192]", "'8,192' is ambiguous; write 8192, or 8, 192"),
         (TOKENS, "tokens: [1, 16.384]", "got 16.384"),
         (TOKENS, "tokens: [1,024]", "line 6: bad YAML: '024' is ambiguous"),
         (TOKENS, f"{TOKENS}\n    weight: [1, 2]", "2 weights for 3 token counts"),

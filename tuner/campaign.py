@@ -23,7 +23,7 @@ _MAX_SECONDS = 30 * 86400
 _UNITS_S = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|sec|s|min|m|h) ?")
 _NUMBER = re.compile(r"(?:0|[1-9][0-9]{0,17})((?:\.[0-9]{1,17})?(?:[eE][-+]?[0-9]{1,2})?)")
-_GROUPED = re.compile(r"(?<![0-9])[0-9]{1,3}[, ][0-9]{3}(?![0-9])")
+_GROUPED = re.compile(r"(?<![0-9])[0-9]{1,3}[,\s][0-9]{3}(?![0-9])")
 
 
 def parse_duration(value: object) -> float:
@@ -173,7 +173,7 @@ def _sizes(value: object) -> list[object]:
         raise InputError(
             f"tokens: {show(value)} is ambiguous. Write a list as [16, 384], and a number with no separator, as 16384"
         )
-    sizes = [_number(word) for word in re.split(r"[,;|\s]+", value.strip())]
+    sizes = [_number(word) for word in re.split(r"[,;|\s]+", value.strip().rstrip(",;"))]
     return sizes if all(isinstance(size, int) for size in sizes) else [value]
 
 

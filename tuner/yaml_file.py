@@ -19,23 +19,28 @@ _TITLE = re.compile(r"[^\W_](?:(?!:\s|:$).)*")
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        entries, seen = node.value if isinstance(node, yaml.MappingNode) else [], set()
+        for key, _ in entries:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise _marked(f"{show(key.value)} is given twice; keep one", key.start_mark)
                 seen.add(key.value)
-        for (_, value), (key, _) in itertools.pairwise(node.value if isinstance(node, yaml.MappingNode) else ()):
+        for (_, value), (key, _) in itertools.pairwise(entries):
             if _is_grouped(value, key):
                 raise _grouped(value, key)
         return super().construct_mapping(node, deep)
 
     def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
         # `[64,128]` is two numbers. Among commas with spaces, as in `[1, 16,384]`, it may be one.
+        # So it may where two would break a rising order, as in `[512,8,192]`.
         pairs = list(itertools.pairwise(node.value if isinstance(node, yaml.SequenceNode) else ()))
         grouped = [pair for pair in pairs if _is_grouped(*pair)]
         if grouped and any(_is_spaced(*pair) for pair in pairs):
             raise _grouped(*grouped[0])
+        for (before, _), (left, right) in itertools.pairwise(pairs):
+            is_number = _is_grouped(left, right) and re.fullmatch(r"[0-9]{1,9}", str(before.value))
+            if is_number and int(before.value) >= int(left.value) < int(right.value):
+                raise _grouped(left, right)
         return super().construct_sequence(node, deep)
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int:
@@ -77,6 +82,7 @@ def read_yaml(data: bytes, origin: str) -> Any:
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         text = text.replace("\xa0", " ")  # Web pages and chats indent with no-break spaces.
+        text = re.sub(r"(?<![ \t])[ \t]+(?=[\r\n]|\Z)", "", text)  # YAML refuses a tab even on a blank line.
         _check_extent(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
