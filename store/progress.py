@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from kernelpick.core.errors import InputError
+from kernelpick.core.snapshot import shipped
+from kernelpick.core.spec import OpSpec
+from kernelpick.core.target import Target, parse_target
 from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Subject
-from kernelpick.store import rows, tables
+from kernelpick.store import rows, standing, tables
 
 _RUN, _TRIAL, _PROMOTION = tables.campaigns.c, tables.trials.c, tables.promotions.c
 _MAX_RUNS = 500
@@ -29,12 +36,27 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """`trials` counts by status. `result` is what the campaign's latest promotion of it recorded."""
+    """`result` is what the campaign's latest promotion of it recorded.
+
+    `trials` leaves out the `finals`, as the tuner's own count does. `new` of them are the latest run's. `failed` is
+    of both kinds.
+    """
 
     id: int
     subject: Subject
-    trials: Mapping[str, int]
+    trials: int
+    new: int
+    finals: int
+    failed: int
     result: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Planned:
+    """`tuned` has the sizes that were won by then in any campaign, since a run promotes only what it changes."""
+
+    sizes: Sequence[int]
+    tuned: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,7 @@ class Progress:
     last_trial_at: datetime | None
     runs: Sequence[int]
     families: Sequence[Family]
+    planned: Mapping[Subject, Planned]
 
 
 def _utc(moment: datetime) -> datetime:
@@ -83,22 +106,79 @@ def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
         last_trial_at=last and _utc(last),
         runs=runs,
         families=_families(connection, runs),
+        planned=_planned(connection, row),
     )
 
 
 def _families(connection: sa.Connection, runs: Sequence[int]) -> list[Family]:
-    counts: dict[int, dict[str, int]] = {}
-    tally = sa.select(_TRIAL.subject_id, _TRIAL.status, sa.func.count()).where(_TRIAL.campaign_id.in_(runs))
-    for subject, status, count in connection.execute(tally.group_by(_TRIAL.subject_id, _TRIAL.status)):
-        counts.setdefault(subject, {})[status] = count
+    """`runs` has the latest first."""
+    counts: dict[int, Counter[str]] = defaultdict(Counter)
+    groups = _TRIAL.subject_id, _TRIAL.campaign_id, _TRIAL.stage, _TRIAL.status
+    tally = sa.select(*groups, sa.func.count()).where(_TRIAL.campaign_id.in_(runs))
+    for subject, run, stage, status, count in connection.execute(tally.group_by(*groups)):
+        counts[subject]["finals" if stage == "final" else "trials"] += count
+        counts[subject]["new"] += count * (stage != "final" and run == runs[0])
+        counts[subject]["failed"] += count * (status not in ("ok", "duplicate"))
     promoted = sa.select(_PROMOTION.subject_id, _PROMOTION.results).where(_PROMOTION.campaign_id.in_(runs))
-    results = dict(connection.execute(promoted.order_by(_PROMOTION.sequence)).tuples().all())
+    results = {row.subject_id: row.results for row in connection.execute(promoted.order_by(_PROMOTION.sequence))}
     involved = sa.union(tally.with_only_columns(_TRIAL.subject_id), promoted.with_only_columns(_PROMOTION.subject_id))
     subjects = sa.select(tables.subjects).where(tables.subjects.c.id.in_(involved)).order_by(tables.subjects.c.id)
-    return [
-        Family(row["id"], rows.subject_from(row), counts.get(row["id"], {}), results.get(row["id"]))
-        for row in connection.execute(subjects).mappings()
-    ]
+    families = []
+    for row in connection.execute(subjects).mappings():
+        own, result = counts[row["id"]], results.get(row["id"])
+        families.append(
+            Family(row["id"], rows.subject_from(row), own["trials"], own["new"], own["finals"], own["failed"], result)
+        )
+    return families
+
+
+def _planned(connection: sa.Connection, run: Mapping[Any, Any]) -> dict[Subject, Planned]:
+    """What a run set out to tune, in its order. A workload that its op no longer accepts is left out."""
+    if not (workloads := run["definition"].get("workloads")):
+        return {}
+    specs = _specs(connection)
+    sizes: dict[Subject, set[int]] = defaultdict(set)
+    for workload in workloads:
+        if spec := specs.get(_match(workload["op"], specs)):
+            with contextlib.suppress(InputError):
+                target = parse_target(run["target"])
+                for family in _expanded(spec, workload["shape"], target):
+                    sizes[Subject(spec.name, family, target, Values(run["toolchain"]))].update(workload["tokens"])
+    subject = tables.subjects.c
+    alike = sa.select(subject.id).filter_by(target=run["target"]).where(subject.op.in_({s.op for s in sizes}))
+    by_then = _PROMOTION.created_at <= run["finished_at"] if run["finished_at"] else sa.true()
+    ids = standing.promotion_ids(connection, _PROMOTION.subject_id.in_(alike), by_then)
+    tuned = {
+        each.subject: frozenset(tokens for winner in each.winners for tokens in winner.latency_us)
+        for each in standing.load_promotions(connection, list(ids.values())).values()
+    }
+    return {key: Planned(sorted(own), tuned.get(key, frozenset())) for key, own in sizes.items()}
+
+
+def _specs(connection: sa.Connection) -> dict[str, OpSpec]:
+    op = tables.ops.c
+    users = sa.select(op.name, op.description).where(op.name.not_in(list(shipped().ops))).order_by(op.sequence)
+    latest = {row.name: row.description for row in connection.execute(users)}
+    return {**shipped().ops, **{name: OpSpec.from_dict(description) for name, description in latest.items()}}
+
+
+def _match(given: Any, valid: Iterable[str]) -> Any:
+    """A campaign is recorded as it was written, and the tuner forgives letter case."""
+    if not isinstance(given, str) or given in valid:
+        return given
+    return next((name for name in valid if name.lower() == given.strip().lower()), given)
+
+
+def _expanded(spec: OpSpec, shape: Mapping[str, Any], target: Target) -> list[Values]:
+    fields = {field.name: field for field in spec.fields}
+    options = {}
+    for key, given in shape.items():
+        if (field := fields.get(_match(key, fields))) is None:
+            return []
+        values = given if isinstance(given, list) else [given]
+        options[field.name] = [_match(field.from_text(v), field.choices) if isinstance(v, str) else v for v in values]
+    shapes = (dict(zip(options, values, strict=True)) for values in itertools.product(*options.values()))
+    return [spec.family(each) for one in shapes for each in spec.alternatives(one, target)]
 
 
 def outcomes(connection: sa.Connection, progress: Progress, family: Family) -> list[Outcome]:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import shlex
 import shutil
 import subprocess
@@ -20,10 +21,13 @@ from kernelpick.core.spec import Default, VariantSpec
 from kernelpick.core.trial import Build, Trial
 from kernelpick.core.usage import Usage
 from kernelpick.core.values import Candidate, Values
+from kernelpick.service.dashboard.baselines import baseline_of
+from kernelpick.service.dashboard.campaign import html_report, markdown_report, search_of
 from kernelpick.service.dashboard.charts import Axis
 from kernelpick.service.dashboard.importance import importances
 from kernelpick.store import Store, tables
 from kernelpick.store.progress import Outcome
+from kernelpick.tuner import Campaign, Workload
 from tests.harness import run, run_json, server
 from tests.simulated import Device, staircase, tiled_op
 
@@ -101,6 +105,7 @@ def test_from_the_targets_to_a_miss_a_curl_line_and_the_family(page, tuned):
     page.fill("[name=shape]", "tokens = 128, width=64")
     page.click("button")
     assert "exact" in text(page, "#choice h2")
+    assert re.fullmatch(r"\d+ winners? (is|are) for other ranges of tokens", text(page, "#notes"))
     curl, _, header, url = shlex.split(page.inner_text("#curl"))
     choice = httpx.get(url, headers=[header.replace("$KERNELPICK_TOKEN", TOKEN).split(": ")]).json()
     assert (curl, choice["reason"] in text(page, "#choice")) == ("curl", True)
@@ -131,6 +136,17 @@ def test_campaigns_show_their_searches_and_users_text_stays_text(page, tuned):
     page.goto(f"{tuned[1]}/campaign?id=1")
     assert (page.locator("svg").count(), page.locator("meta[http-equiv=refresh]").count()) == (2, 0)
     assert all(words in text(page) for words in ("finished", "Which parameters mattered · ", "incorrect"))
+
+
+def test_on_a_phone_times_are_in_view_and_nothing_is_squeezed(page, tuned):
+    page.set_viewport_size({"width": 390, "height": 800})
+    for path in ("", "families?op=tiled", "campaign?id=1"):
+        page.goto(f"{tuned[1]}/{path}")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert page.locator("td.long, td.config").first.bounding_box()["width"] > 250
+    times = page.locator("th", has_text="µs").bounding_box()
+    assert times["x"] + times["width"] < 390
+    assert page.locator("svg text").first.bounding_box()["height"] >= 10
 
 
 def test_imported_families_and_the_history(page, tuned):
@@ -202,6 +218,63 @@ def test_a_run_that_was_killed_is_not_shown_as_running_for_ever(db):
     with sa.create_engine(f"sqlite:///{db}").begin() as connection:
         connection.execute(tables.campaigns.update().values(created_at=datetime.now(UTC) - timedelta(hours=1)))
     assert "Abandoned" in run("report", "--markdown", "--db", db).stdout
+
+
+def reports(db):
+    with Store(db) as store:
+        progress = store.progress()
+        return markdown_report(progress), html_report(store, progress)
+
+
+def test_reports_clip_a_slow_start_name_the_baseline_and_count_trials_as_tune_does(db):
+    slow = {"tile": 16, "a": 0}  # The default, which is timed first.
+    device = Device(tiled_op(a=[0, 5]), lambda config, shape: 5000 if config == slow else staircase(config, shape))
+    (first,) = device.tune(db, [16]).families
+    with Store(db) as store:
+        progress = store.progress()
+        chart = search_of(store, progress, progress.families[0]).descent
+    assert chart.ceiling < 3 < 100 < max(chart.clipped)
+    markdown, html = reports(db)
+    assert f"Finished: {first.trials} trials and " in markdown
+    assert ("The axis is clipped" in html, html.count("<path ")) == (True, len(chart.clipped))
+    assert all("best public kernel" in report for report in (markdown, html))
+    assert baseline_of("moe_stage2", {}).name == "unfused PyTorch"
+    (second,) = device.tune(db, [16, 64]).families
+    assert f"{first.trials + second.trials} trials in 2 runs ({second.trials} new" in reports(db)[0]
+
+
+def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
+    device = Device(tiled_op())
+    device.tune(db, [16], Workload(op="tiled", shape={"width": 32}, tokens=[16]), name="earlier")
+    shapes = [({}, [16]), ({"width": 32}, [16, 64]), ({"Width": "128"}, [16]), ({"width": 256}, [16])]
+    campaign = Campaign(budget=30, workloads=[Workload(op="Tiled", shape=s, tokens=t) for s, t in shapes])
+    with Store(db) as store:
+        subject = replace(store.subjects("tiled")[0], family=Values(width=128))
+        number = store.begin_campaign(campaign.model_dump(), "mi355x", subject.toolchain, [])
+        store.add_trials(number, subject, [Trial(Candidate("tiled", Values(tile=16)), "v1", 16, "ok", "", (5.0,))])
+        store.end_campaign(number, "failed")
+    device.tune(db, [16], shape={"width": 256}, name="later")
+    left = "Of 4 families: 1 not reached, 1 tried without a winner, 1 tuned at only some sizes."
+    states = {64: "earlier winners stand", 32: "no winner at 1 of 2 sizes", 128: "no winner", 256: "not reached"}
+    with Store(db) as store:
+        ended = store.progress(number)
+        for recorded, elapsed_s, word, cause in [
+            ("failed", 33, "Out of budget", "The budget of 30 s ran out"),
+            ("finished", 33, "Out of budget", "The budget of 30 s ran out"),
+            ("failed", 5, "Failed", "an error before the end of its budget"),
+            ("interrupted", 33, "Interrupted", "The same command resumes"),
+        ]:
+            progress = replace(ended, status=recorded, started_at=ended.finished_at - timedelta(seconds=elapsed_s))
+            markdown, html = markdown_report(progress), html_report(store, progress)
+            assert all(words in report for words in (cause, left, "width=256") for report in (markdown, html))
+            assert f"{word}: 1 trial " in markdown
+            assert all(f"| width={width} | {state} |" in markdown for width, state in states.items())
+
+
+def test_a_run_whose_candidates_all_failed_says_so(db):
+    Device(tiled_op(), lambda config, shape: None).tune(db, [16])
+    markdown, html = reports(db)
+    assert ("Failed: " in markdown, "no winner: every candidate failed" in html) == (True, True)
 
 
 def test_a_parameter_gets_no_credit_for_its_companion():

@@ -1,4 +1,4 @@
-"""A campaign: how far it is, and how each family's search went."""
+"""A campaign: how each family's search went, and the reports."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from kernelpick.core.trial import Build
@@ -15,38 +14,12 @@ from kernelpick.service.dashboard.charts import COLOURS, Chart, Series, colour
 from kernelpick.service.dashboard.family import result_chart
 from kernelpick.service.dashboard.importance import Importance, importances
 from kernelpick.service.dashboard.rendering import microseconds, render
+from kernelpick.service.dashboard.status import status_of
 from kernelpick.store import Store
 from kernelpick.store.progress import Family, Outcome, Progress
 
-# A tuner that was killed leaves its run `running`. One that has been silent for this long past its budget was.
-_GRACE_S = 600
-
-
-@dataclass(frozen=True)
-class Status:
-    word: str
-    elapsed_s: float
-    budget_s: float
-    trials: int
-    failed: int
-
-    @property
-    def share(self) -> float:
-        return min(self.elapsed_s / self.budget_s, 1) if self.budget_s else 0
-
-
-def status_of(progress: Progress) -> Status:
-    word, now = progress.status, datetime.now(UTC)
-    budget_s, end = progress.definition.get("budget") or 0, progress.finished_at or now
-    last = progress.last_trial_at or progress.started_at
-    if (
-        word == "running"
-        and min((now - progress.started_at).total_seconds() - budget_s, (now - last).total_seconds()) > _GRACE_S
-    ):
-        word, end = "abandoned", last
-    counts = sum((Counter(family.trials) for family in progress.families), Counter[str]())
-    elapsed_s = max((end - progress.started_at).total_seconds(), 0)
-    return Status(word, elapsed_s, budget_s, counts.total(), counts.total() - counts["ok"] - counts["duplicate"])
+# The axis of the best times shows at least this ratio, and need not show the first 5% of the trials.
+_LEAST_CEILING, _OPENING = 1.25, 0.05
 
 
 @dataclass(frozen=True)
@@ -125,7 +98,16 @@ def _descent(timed: Sequence[Outcome], family: Family) -> Chart:
         points += [(len(timed), best, "")] * bool(points)
         relative = [(trial, us / best, title) for trial, us, title in points]
         series.append(Series(f"tokens={tokens:,}: {microseconds(best)} µs", colour(number), relative))
-    return Chart("Best time against trials", series, "trials", 0, y_label="best time so far, over the best found")
+    label, ceiling = "best time so far, over the best found", _ceiling(series, len(timed))
+    return Chart("Best time against trials", series, "trials", 0, y_label=label, ceiling=ceiling)
+
+
+def _ceiling(series: Sequence[Series], trials: int) -> float | None:
+    """Where to clip. A size's first time is often the baseline's, which would flatten the rest of the search."""
+    # The first two points of a series are the two ends of its first step.
+    later = [ratio for each in series for trial, ratio, _ in each.points[2:] if trial > _OPENING * trials]
+    ceiling = max(_LEAST_CEILING, round(1.1 * max(later, default=1), 2))
+    return ceiling if any(ratio > 2 * ceiling for each in series for _, ratio, _ in each.points) else None
 
 
 def html_report(store: Store, progress: Progress) -> str:

@@ -33,11 +33,15 @@ class Band:
 class Axis:
     """Logarithmic, with ticks at the powers of `base`. With a base of 0 it is linear, from zero."""
 
-    def __init__(self, label: str, values: Sequence[float], base: int, start: float, end: float) -> None:
+    def __init__(
+        self, label: str, values: Sequence[float], base: int, start: float, end: float, ceiling: float | None = None
+    ) -> None:
         self.label, self._base, self._start, self._end = label, base, start, end
         margin = max(1.15, (max(values) / min(values)) ** 0.03) if base else 1
         self._low: float = min(values) / margin if base else 0
         self._high: float = max(values) * margin if base else max(*values, 1) * 1.02
+        if ceiling:
+            self._low, self._high = min(values) / (ceiling / min(values)) ** 0.05, ceiling
 
     def place(self, value: float) -> float:
         value = min(max(value, self._low), self._high)
@@ -62,7 +66,7 @@ class Axis:
 
 @dataclass
 class Chart:
-    """The y axis is logarithmic."""
+    """The y axis is logarithmic. Points above a `ceiling` are drawn on it, and marked."""
 
     title: str
     series: Sequence[Series]
@@ -70,6 +74,7 @@ class Chart:
     x_base: int
     bands: Sequence[Band] = ()
     y_label: str = "µs"
+    ceiling: float | None = None
     x: Axis = field(init=False)
     y: Axis = field(init=False)
     frame = (WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM)
@@ -78,7 +83,11 @@ class Chart:
         self.series = [each for each in self.series if each.points]
         points = [point for each in self.series for point in each.points] or [(1, 1, "")]
         self.x = Axis(self.x_label, [x for x, _, _ in points], self.x_base, LEFT, RIGHT)
-        self.y = Axis(self.y_label, [y for _, y, _ in points], 10, BOTTOM, TOP)
+        self.y = Axis(self.y_label, [y for _, y, _ in points], 10, BOTTOM, TOP, self.ceiling)
+
+    @property
+    def clipped(self) -> list[float]:
+        return [y for each in self.series for _, y, title in each.points if title and y > (self.ceiling or math.inf)]
 
 
 def colour(number: int) -> str:

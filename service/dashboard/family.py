@@ -9,6 +9,7 @@ from typing import Any
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Promotion, Winner
+from kernelpick.service.dashboard.baselines import Baseline, baseline_of
 from kernelpick.service.dashboard.charts import Band, Chart, Series, colour
 from kernelpick.service.dashboard.index import is_edited
 from kernelpick.service.dashboard.rendering import microseconds, span
@@ -35,6 +36,7 @@ class Winners:
     shared: Mapping[str, Any]
     chart: Chart
     compared: bool
+    baseline: Baseline
 
     def own(self, row: Row) -> dict[str, Any]:
         return {name: value for name, value in row.winner.candidate.config.items() if name not in self.shared}
@@ -58,7 +60,8 @@ def winners_of(promotion: Promotion, spec: OpSpec | None, results: Sequence[Mapp
     sizes = [size for row in rows for size in row.sizes]
     ranges = [(row.winner.low, row.winner.high, row.winner.candidate) for row in rows]
     compared = any(size.get("speedup") or size.get("floor_share") for size in sizes)
-    return Winners(promotion, rows, shared, latency_chart(sizes, ranges), compared)
+    baseline = baseline_of(promotion.subject.op, results[-1] if results else None)
+    return Winners(promotion, rows, shared, latency_chart(sizes, ranges), compared, baseline)
 
 
 def result_chart(result: Mapping[str, Any]) -> Chart:

@@ -17,12 +17,14 @@ from kernelpick.service.dashboard import campaign, overview, which
 from kernelpick.service.dashboard.family import Winners, winners_of
 from kernelpick.service.dashboard.index import PAGE, Index
 from kernelpick.service.dashboard.rendering import render
+from kernelpick.service.dashboard.status import status_of
 from kernelpick.service.live import Live
 from kernelpick.store import history
 
 Query = Mapping[str, str]
 _FRESH_S = 2.0
 _MAX_CHANGES = 500
+_JUDGING_S = 0.5
 
 
 class NotFound(InputError):
@@ -44,6 +46,7 @@ class Pages:
         self._live, self._guarded = live, guarded
         self._indexed: Index | None = None
         self._targets: tuple[float, Index | None, dict[str, Any]] = (0.0, None, {})
+        self._endings: dict[int, str] = {}
 
     @property
     def _index(self) -> Index:
@@ -71,7 +74,7 @@ class Pages:
             context = {
                 "targets": overview.targets(index, usages),
                 "limit": overview.MAX_SHAPES if len(usages) == overview.MAX_SHAPES else None,
-                "latest": latest and (latest, campaign.status_of(latest)),
+                "latest": latest and (latest, status_of(latest)),
                 "since": since,
             }
             self._targets = time.monotonic(), index, context
@@ -107,13 +110,22 @@ class Pages:
         return self._render("family", entry=entry, spec=spec, views=views)
 
     def campaigns(self, query: Query, base_url: str) -> str:
-        return self._render("campaigns", runs=self._live.store().campaigns())
+        """An ended run is judged once. Those that there is no time for show the store's word until the next visit."""
+        store, deadline = self._live.store(), time.monotonic() + _JUDGING_S
+        runs, words = store.campaigns(), dict[int, str]()
+        for run in runs:
+            if run["id"] in self._endings:
+                words[run["id"]] = self._endings[run["id"]]
+            elif time.monotonic() < deadline and (progress := store.progress(run["id"])):
+                words[run["id"]] = status_of(progress).word
+        self._endings = {run["id"]: words[run["id"]] for run in runs if run["finished_at"] and run["id"] in words}
+        return self._render("campaigns", runs=runs, words=words)
 
     def campaign(self, query: Query, base_url: str) -> str:
         store, run = self._live.store(), _number(query, "id")
         if (progress := store.progress(run)) is None:
             raise NotFound(f"there is no campaign {run}. See Campaigns")
-        status, wanted = campaign.status_of(progress), _number(query, "family", 0)
+        status, wanted = status_of(progress), _number(query, "family", 0)
         # By default the first; in a running campaign, one that is under way.
         ranked = sorted(progress.families, key=lambda f: (f.id != wanted, status.word == "running" and bool(f.result)))
         search = campaign.search_of(store, progress, ranked[0]) if ranked else None

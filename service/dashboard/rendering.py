@@ -12,6 +12,7 @@ import jinja2
 from kernelpick.core.fields import MAX_SIZE
 from kernelpick.core.values import canonical_json, spell
 from kernelpick.core.winners import Subject
+from kernelpick.service.dashboard.baselines import baseline_of
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~#@!$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
@@ -55,6 +56,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(link=link, family_link=family_link, which_link=which_link, span=span, count=count)
+_templates.globals.update(baseline_of=baseline_of)
 _templates.filters.update(spell=spell, us=microseconds, markdown=markdown, n="{:,}".format)
 _templates.filters["times"] = lambda ratio: f"{ratio:.2f}x" if ratio else ""
 _templates.filters["percent"] = lambda share: "" if share is None else f"{share:.0%}"

@@ -24,9 +24,12 @@ _MAX_NOTES = 40
 
 @dataclass(frozen=True)
 class Explained:
+    """`other_sizes` are the notes on the family's winners whose ranges do not hold the size."""
+
     choice: Choice
     notes: Sequence[str]
     more_notes: int
+    other_sizes: Sequence[str]
     curl: str
     family: Entry | None
 
@@ -47,9 +50,18 @@ def explain(index: Index, op: str, target: str, shape: str, toolchain: str, base
     pairs = [word.rstrip(",").partition("=")[::2] for word in words]
     given, notes = spec.from_text(pairs), list[str]()
     choice = lookup(index.snapshot, spec, device, given, versions, notes)
-    notes = list(dict.fromkeys(notes))
+    asked = spec.shape(given)
+    elsewhere = tuple(
+        f"{winner} on {promotion.subject.target} "
+        for promotion in index.snapshot.promotions_of(op, family_of(asked))
+        for winner in promotion.winners
+        if not winner.low <= asked["tokens"] <= winner.high
+    )
+    other_sizes = [note for note in dict.fromkeys(notes) if note.startswith(elsewhere)]
+    notes = [note for note in dict.fromkeys(notes) if not note.startswith(elsewhere)]
     query = [("target", device.name), *pairs, *([("toolchain", spell(versions, ","))] if versions else [])]
     url = f"{base_url}v1/resolve/{quote(op)}?{urlencode(query, safe=',:=')}"
     token = '-H "Authorization: Bearer $KERNELPICK_TOKEN" ' if guarded else ""
-    family = index.find(choice.target, op, family_of(spec.shape(given)))
-    return Explained(choice, notes[:_MAX_NOTES], len(notes[_MAX_NOTES:]), f"curl {token}{shlex.quote(url)}", family)
+    family = index.find(choice.target, op, family_of(asked))
+    curl = f"curl {token}{shlex.quote(url)}"
+    return Explained(choice, notes[:_MAX_NOTES], len(notes[_MAX_NOTES:]), other_sizes, curl, family)

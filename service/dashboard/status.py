@@ -1,0 +1,117 @@
+"""How far a campaign got, and why no further. The store has one word for a run; the rest follows from its records."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from kernelpick.core.winners import Subject
+from kernelpick.service.dashboard.rendering import count
+from kernelpick.store.progress import Family, Planned, Progress
+
+OUT_OF_BUDGET = "out of budget"
+_NO_TIME = "the budget ended first"  # As the tuner records it for a size.
+# A tuner that was killed leaves its run `running`. One that has been silent for this long past its budget was.
+_GRACE_S = 600
+# The tuner's clock starts a little before the run is recorded.
+_SPENT = 0.9
+
+
+@dataclass(frozen=True)
+class Line:
+    """A family of the campaign. `missing` are its sizes without a winner, and `fault` any recorded cause but time."""
+
+    subject: Subject
+    family: Family | None
+    sizes: int
+    missing: Sequence[int]
+    fault: str
+
+    @property
+    def state(self) -> str:
+        if not self.missing:
+            return "" if self.family and self.family.result else "earlier winners stand" if self.sizes else "no winner"
+        if len(self.missing) < self.sizes:
+            words = f"no winner at {len(self.missing):,} of {self.sizes:,} sizes"
+        else:
+            words = "no winner" if self.family else "not reached"
+        return f"{words}: {self.fault}" if self.fault else words
+
+
+@dataclass(frozen=True)
+class Status:
+    """`cause` is empty for a run that is under way, or that left nothing undone."""
+
+    word: str
+    cause: str
+    elapsed_s: float
+    budget_s: float
+    lines: Sequence[Line]
+    trials: int
+    finals: int
+    failed: int
+
+    @property
+    def share(self) -> float:
+        return min(self.elapsed_s / self.budget_s, 1) if self.budget_s else 0
+
+
+def status_of(progress: Progress) -> Status:
+    word, now = progress.status, datetime.now(UTC)
+    budget_s, end = progress.definition.get("budget") or 0, progress.finished_at or now
+    last = progress.last_trial_at or progress.started_at
+    if (
+        word == "running"
+        and min((now - progress.started_at).total_seconds() - budget_s, (now - last).total_seconds()) > _GRACE_S
+    ):
+        word, end = "abandoned", last
+    elapsed_s = max((end - progress.started_at).total_seconds(), 0)
+    is_spent, planned = elapsed_s >= _SPENT * budget_s, progress.planned
+    if word == "finished" and not is_spent:
+        # It left nothing undone. A run on several targets at once records the others' workloads too.
+        planned = {key: own for key, own in planned.items() if own.tuned.issuperset(own.sizes)}
+    recorded = {family.subject: family for family in progress.families}
+    lines = [_line(key, recorded.get(key), planned.get(key)) for key in {**planned, **recorded}]
+    short = [line for line in lines if line.missing]
+    if word in ("finished", "failed") and short and is_spent and not any(line.fault for line in short):
+        word = OUT_OF_BUDGET
+    return Status(
+        word, _cause(word, lines, budget_s, is_spent), elapsed_s, budget_s, lines,
+        trials=sum(family.trials for family in progress.families),
+        finals=sum(family.finals for family in progress.families),
+        failed=sum(family.failed for family in progress.families),
+    )  # fmt: skip
+
+
+def _line(subject: Subject, family: Family | None, planned: Planned | None) -> Line:
+    if planned is None:
+        return Line(subject, family, 0, (), "")
+    outcomes = {size["tokens"]: size for size in ((family and family.result) or {}).get("sizes", ())}
+    # What this campaign won counts even if a rollback has withdrawn it since.
+    missing = [n for n in planned.sizes if n not in planned.tuned and not outcomes.get(n, {}).get("variant")]
+    faults = [outcomes[n]["outcome"] for n in missing if n in outcomes and outcomes[n]["outcome"] != _NO_TIME]
+    if family and missing and family.failed >= family.trials > 0:
+        faults.append("every candidate failed")
+    return Line(subject, family, len(planned.sizes), missing, next(iter(faults), ""))
+
+
+def _cause(word: str, lines: Sequence[Line], budget_s: float, is_spent: bool) -> str:
+    short = [line for line in lines if line.missing]
+    kinds = {
+        "not reached": sum(len(line.missing) == line.sizes and not line.family for line in short),
+        "tried without a winner": sum(len(line.missing) == line.sizes and bool(line.family) for line in short),
+        "tuned at only some sizes": sum(len(line.missing) < line.sizes for line in short),
+    }
+    parts = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)
+    left = f" Of {count(len(lines), 'family', 'families')}: {parts}." if short else ""
+    if word == OUT_OF_BUDGET:
+        return f"The budget of {budget_s:,g} s ran out.{left} Run it again with a larger --budget; it resumes."
+    if word in ("interrupted", "abandoned"):
+        return f"The run was stopped.{left} The same command resumes it."
+    if word != "failed":
+        return ""
+    if fault := next((line.fault for line in short if line.fault), None):
+        return f"Some sizes have no winner: {fault}.{left}"
+    when = "" if is_spent else " before the end of its budget"
+    return f"The run ended with an error{when}, which kernelpick tune printed and the database does not hold.{left}"
