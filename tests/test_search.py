@@ -17,6 +17,7 @@ from kernelpick.store import Store
 from kernelpick.tuner import Workload, judge
 from kernelpick.tuner.process import OutOfTime
 from kernelpick.tuner.ranges import probes_between
+from kernelpick.tuner.report import OUT_OF_BUDGET
 from tests.simulated import Device, staircase, tiled_op
 
 TEN = list(range(10))
@@ -279,3 +280,24 @@ def test_another_campaigns_pass_does_not_erase_a_wrong_result(db):
         wrong = next(trial for trial in store.trials(subject) if trial.status == "incorrect")
         store.add_trials(1, subject, [replace(wrong, tokens=8, status="ok", samples_us=(1.0,))])
     assert winners(Device(tiled_op(), lambda c, s: 1 if c["tile"] == 64 else 10).tune(db, [8])) == [{"tile": 16}] * 2
+
+
+def test_a_size_too_slow_for_the_budget_does_not_cost_the_others_their_winners(db):
+    device = Device(tiled_op(), lambda config, shape: 1000.0 * shape["tokens"])
+    timed = device._timed
+
+    def cut_off(candidate, shape, clock):
+        if shape["tokens"] == 100_000:
+            raise OutOfTime
+        return timed(candidate, shape, clock)
+
+    device._timed = cut_off
+    (family,) = device.tune(db, [1, 8, 100_000], budget="30s").families
+    assert [size.outcome for size in family.sizes] == ["kept", "kept", OUT_OF_BUDGET]
+
+
+def test_a_family_that_the_budget_does_not_reach_reports_its_earlier_winners(db):
+    device, wide = Device(tiled_op()), Workload(op="tiled", tokens=[16], shape={"width": 128})
+    device.tune(db, [16], wide)
+    rushed = device.tune(db, [16], wide, budget=1e-6)
+    assert [size.outcome for family in rushed.families for size in family.sizes] == ["kept", "kept"]

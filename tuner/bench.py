@@ -27,6 +27,9 @@ HOPELESS = 1.5
 HOPELESS_IF_SPILLING = 1.1
 # A default or baseline this many times slower than the best is left out of heats, whose length it would set.
 FAR_BEHIND = 8.0
+# About what a trial of a slow kernel makes, its checks included. A measurement that is cut off leaves nothing.
+TRIAL_CALLS = 10
+_ALWAYS_TRIED_S = 1.0
 
 
 class Bench:
@@ -85,6 +88,12 @@ class Bench:
         trial = self.ledger.timed[tokens].get(candidate)
         return trial is not None and (trial.latency_us or 0) > FAR_BEHIND * self.ledger.best_us(tokens)
 
+    def is_too_slow(self, tokens: int, calls: int, until: float) -> bool:
+        """Whether this many calls would run well past `until`, going by the largest size up to this that was timed."""
+        known = [size for size in self.plan.sizes if size <= tokens and self.ledger.best_us(size) < math.inf]
+        needed_s = 1e-6 * calls * self.ledger.best_us(max(known)) * tokens / max(known) if known else 0
+        return needed_s > max(_ALWAYS_TRIED_S, until - time.monotonic())
+
     def build(self, candidate: Candidate, sizes: Iterable[int]) -> Future[Build]:
         future = self._builds.get(candidate)
         if future is None or future.cancelled() or (future.done() and future.exception()):
@@ -127,6 +136,8 @@ class Bench:
         try:
             for tokens in missing:
                 self._check_time()
+                if self.is_too_slow(tokens, TRIAL_CALLS, self.deadline):
+                    continue
                 try:
                     trial = self._trial(candidate, tokens, slack * self.ledger.best_us(tokens))
                 except SetupError as error:

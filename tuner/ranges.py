@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from kernelpick.core.values import Candidate
 from kernelpick.core.winners import Winner
 from kernelpick.tuner import judge
-from kernelpick.tuner.bench import Bench
+from kernelpick.tuner.bench import TRIAL_CALLS, Bench
 from kernelpick.tuner.process import OutOfTime
 
 # Up to this many, within this factor of the best quick timing. Those were not taken side by side: one may have
@@ -71,7 +71,7 @@ class Ranges:
             while True:
                 failures = set(self._ledger.failures)
                 self.finals, self.picks, self._joined = {}, {}, set()
-                self._decide_tuned_sizes()
+                self._decide_tuned_sizes(probe_until)
                 self._probe(probe_until)
                 self._find_cliffs(probe_until)
                 self._join(probe_until)
@@ -100,13 +100,15 @@ class Ranges:
             c for c, us in times if us <= limit_us and (among is None or c in among) and self._bench.is_legal(c, tokens)
         ]
 
-    def _decide_tuned_sizes(self) -> None:
+    def _decide_tuned_sizes(self, until: float) -> None:
         options: dict[int, list[Candidate]] = {}
         sizes = self._bench.sizes
+        stakes = {tokens: self._bench.plan.weights[tokens] * self._ledger.best_us(tokens) for tokens in sizes}
         try:
-            for tokens in sorted(
-                sizes, key=lambda t: -self._bench.plan.weights[t] * min(self._ledger.best_us(t), 1e12)
-            ):
+            # Sizes that the search never reached come last, the smallest first.
+            for tokens in sorted(sizes, key=lambda t: t if stakes[t] == math.inf else -stakes[t]):
+                if tokens != sizes[0] and self._bench.is_too_slow(tokens, 3 * TRIAL_CALLS, until):
+                    continue
                 if heat := self._final(tokens, sizes):
                     self.finals[tokens] = heat
                     options[tokens] = judge.acceptable(heat, self._holder(tokens, heat))

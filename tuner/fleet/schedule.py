@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.values import spell
-from kernelpick.core.winners import Promotion, Subject
+from kernelpick.core.winners import Promotion, Subject, Winner
 from kernelpick.store import Store
 from kernelpick.tuner.bench import Bench
 from kernelpick.tuner.campaign import Campaign
@@ -70,7 +70,7 @@ class Schedule:
         times = self._times(start + _STAKES_UNTIL * self._campaign.budget_s)
         with ThreadPoolExecutor(len(self._workers) or 1, "kernelpick-family") as threads:
             try:
-                self._deal(shares(stakes(self._plans, times)), start + self._campaign.budget_s, tune_family, threads)
+                self._deal(times, start + self._campaign.budget_s, tune_family, threads)
             except BaseException:
                 self._fleet.halted.set()
                 raise
@@ -109,6 +109,11 @@ class Schedule:
             self._benches[ledger, worker] = Bench(plan, ledger, self._served, worker.runner, worker.builder, self._tick)
         return self._benches[ledger, worker]
 
+    def _earlier_winners(self, bench: Bench) -> list[Winner]:
+        promotion = self._store.promotion(bench.ledger.subject)
+        sources = {variant.source for variant in bench.plan.spec.variants.values()}
+        return [winner for winner in promotion.winners if winner.source in sources] if promotion else []
+
     def _lose(self, worker: Worker, error: WorkerLost) -> None:
         self._last_loss = f"{worker.name}: {error}"
         self._fleet.lose(worker, error)
@@ -132,7 +137,12 @@ class Schedule:
         together([functools.partial(time_some, *pair) for pair in enumerate(workers)], self._fleet.halted)
         return times
 
-    def _deal(self, share: Sequence[float], end: float, tune_family: TuneFamily, threads: ThreadPoolExecutor) -> None:
+    def _deal(self, times: Sequence[Times], end: float, tune_family: TuneFamily, threads: ThreadPoolExecutor) -> None:
+        share = shares(stakes(self._plans, times))
+        # A family that could not even be timed goes last, since it may take all that is left.
+        place = [
+            (not any(own.values()), -part, index) for index, (own, part) in enumerate(zip(times, share, strict=True))
+        ]
         waiting = set(range(len(self._plans)))
         running: dict[Future[FamilyResult], _Turn] = {}
         while running or (waiting and self._workers):
@@ -142,7 +152,7 @@ class Schedule:
             for worker in free[: len(waiting)]:
                 worker.builder.set_busy(True)  # All before any starts, so that each sees its true share of the cores.
             while waiting and free:
-                index, now = min(waiting, key=lambda index: (-share[index], index)), time.monotonic()
+                index, now = min(waiting, key=place.__getitem__), time.monotonic()
                 bench = self._bench(self._plans[index], self.ledgers[index], free[0])
                 if now < end or not (self.results or running):
                     # The device time that is not yet promised, shared among the families that wait.
@@ -158,7 +168,7 @@ class Schedule:
                     )
                     running[threads.submit(tune_family, bench, *arguments)] = _Turn(index, worker, now + slot_s)
                 else:
-                    self.results[index] = family_result(bench, {}, [])
+                    self.results[index] = family_result(bench, {}, self._earlier_winners(bench))
                 waiting.remove(index)
             for worker in free:
                 worker.builder.set_busy(False)

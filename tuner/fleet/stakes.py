@@ -23,6 +23,7 @@ class ScratchLedger(Ledger):
 def time_incumbents(benches: Sequence[Bench], deadline: float) -> list[Times]:
     """For each bench, the incumbent's time at each size, as far as the deadline allows."""
     incumbents = [(bench, tokens, bench.incumbent(tokens)) for bench in benches for tokens in bench.sizes]
+    incumbents.sort(key=lambda each: each[1])  # So that one family's largest sizes do not take all the time.
     for bench, tokens, candidate in incumbents:
         if candidate not in bench.ledger.timed[tokens]:
             bench.build(candidate, [tokens])
