@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -95,7 +96,10 @@ def _names_in(code: CodeType) -> set[str]:
 def _free_names(function: Any) -> Iterator[tuple[str, Any]]:
     names = _names_in(function.__code__)
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for name, value in (found | dict(inspect.getclosurevars(function).nonlocals)).items():
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The name is not bound yet.
+            found[name] = cell.cell_contents
+    for name, value in found.items():
         if not isinstance(value, ModuleType):
             yield name, value
         elif _is_followed(value.__name__):
