@@ -13,7 +13,13 @@ from kernelpick.cli import doctor, lookups, plan, report, screen, serve, snapsho
 from kernelpick.cli.common import note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 for command in (
     doctor.doctor,
     lookups.ops,

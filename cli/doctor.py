@@ -58,7 +58,7 @@ def selftest(
     modules: Modules = None,
     as_json: Json = False,
 ) -> None:
-    """Check every op's variants against its reference on each chosen device, and write a report to attach to a bug."""
+    """Check every op's variants against its reference. It runs on each chosen device, and writes a report."""
     require("tuner")
     from kernelpick.tuner import selftest as checker
 

@@ -48,9 +48,12 @@ def resolve(
         print("\nnot chosen:", *(notes or ["there was nothing else to choose"]), sep="\n  ")
 
 
-def ops(db: Db = None, as_json: Json = False) -> None:
+def ops(
+    op: Annotated[str | None, typer.Argument(help="Only this op.")] = None, db: Db = None, as_json: Json = False
+) -> None:
     """List the ops, with their fields and variants."""
-    specs = [spec for _, spec in sorted(live_snapshot(db).ops.items())]
+    known = live_snapshot(db).ops
+    specs = [find_op(known, name) for name in ([op] if op else sorted(known))]
     if as_json:
         print_json({"ops": [spec.describe() for spec in specs]})
     else:

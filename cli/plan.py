@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -41,7 +42,7 @@ def plan(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Leave out larger sizes. By default 65536.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a campaign for a model, or for the shapes that AITER or TunableOp recorded. It needs no GPU."""
+    """Write a campaign for a model. It also takes the shapes that AITER or TunableOp recorded, and needs no GPU."""
     from kernelpick.engines.plan.files import plan_files, source_file
     from kernelpick.engines.plan.options import DTYPES, MAX_TOKENS, Options
 
@@ -50,6 +51,8 @@ def plan(
         if value is not None and value not in valid:
             raise InputError(unknown(name, value, valid))
     for file in files:
+        if not os.path.exists(file):  # noqa: PTH110 - Path's can raise.
+            raise InputError(f"cannot read {file}: no such file. For a model on a hub, download its config.json first")
         with contextlib.suppress(OSError):
             if output and output.samefile(source_file(file)):
                 raise InputError(f"-o {output} would overwrite an input; name another file")

@@ -42,7 +42,7 @@ def report(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Show how the live snapshot covers the reported traffic. With --html or --markdown, a campaign's result."""
+    """Show the traffic's coverage, or a campaign's result. The result is written with --html or --markdown."""
     if html or markdown:
         if target:
             raise InputError("--target is for the traffic; choose a campaign's run with --campaign")
@@ -119,13 +119,13 @@ def _print_target(result: Coverage, top: int, ops: Mapping[str, OpSpec]) -> None
         advice = "Run `kernelpick tune --from-traffic` on that target"
         if all(miss.op in ops and ops[miss.op].imported for miss in result.misses):
             advice = "Tune them in their engine, then run `kernelpick import`"
-        print(f"{len(result.misses):,} shapes are missed. {advice}")
+        print(f"missed shapes: {len(result.misses):,}. {advice}")
         grid = table("calls>", "op", "shape", "why")
         for miss in result.misses[:top]:
             grid.add_row(f"{miss.calls:,}", miss.op, spell(miss.shape), miss.reason)
         console().print(grid)
     if result.unused:
-        print(f"{len(result.unused):,} winners were never used")
+        print(f"winners that were never used: {len(result.unused):,}")
         grid = table("op", "family", "tokens>", "variant")
         for unused in result.unused[:top]:
             grid.add_row(unused.op, spell(unused.family), f"{unused.low}-{unused.high}", unused.variant)

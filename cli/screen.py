@@ -34,7 +34,7 @@ def screen(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a campaign's candidates without a GPU, and record what they need. Run it again to go on."""
+    """Compile a campaign's candidates without a GPU. It records what they need; run it again to go on."""
     require("tuner")
     from kernelpick.store import Store
     from kernelpick.tuner import screening

@@ -19,7 +19,7 @@ def serve(
     request_log: Annotated[bool, typer.Option(help="Write a line to stderr for each request.")] = True,
     db: Db = None,
 ) -> None:
-    """Answer lookups over HTTP.
+    """Answer lookups over HTTP, and show the dashboard.
 
     Where they are set, callers need KERNELPICK_TOKEN to read and KERNELPICK_REPORT_TOKEN to report usage.
     """
@@ -27,6 +27,6 @@ def serve(
     from kernelpick.service import server
 
     def ready(url: str) -> None:
-        note(f"serving on {url} (API docs at {url}/docs)")
+        note(f"serving on {url} (the dashboard; the API is described at /docs)")
 
     server.serve(database(db), host, port, ready, workers=workers, no_auth=no_auth, request_log=request_log)

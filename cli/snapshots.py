@@ -31,7 +31,7 @@ def existing_store(db: str | None) -> Store:
 
 @app.command("list")
 def list_snapshots(db: Db = None, as_json: Json = False) -> None:
-    """List what has been live, from the shipped snapshot to the present one."""
+    """List what has been live, from the shipped snapshot on."""
     require("store")
     from kernelpick.store import Store, history
 
@@ -64,7 +64,7 @@ def diff(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Show each range of tokens whose candidate changed, with its gain."""
+    """Show each range of tokens that changed, with its gain."""
     with existing_store(db) as store:
         from kernelpick.core.diff import diff as compare
         from kernelpick.store import history
@@ -107,7 +107,7 @@ def _print_diff(result: Diff) -> None:
 
 @app.command()
 def publish(db: Db = None, as_json: Json = False) -> None:
-    """Make the database's winners live, as after `tune --no-publish` or an upgrade."""
+    """Make the database's winners live. Use it after `tune --no-publish` or an upgrade."""
     require("store")
     from kernelpick.store import Store
 

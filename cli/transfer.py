@@ -54,7 +54,7 @@ def export(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Write the live snapshot, the database's results, or an engine's tuned files."""
+    """Write a snapshot, a bundle or an engine's tuned files."""
     refuse_the_database(output, db)
     if target is not None and kind not in _USE:
         raise InputError(f"a {kind} holds every target; leave --target out")

@@ -69,7 +69,7 @@ def _tuning(ray: str | None, until_stopped: bool = False) -> Iterator[Any]:
 
 
 def tune(
-    campaign_file: Annotated[str | None, typer.Argument(metavar="[CAMPAIGN]", help=_CAMPAIGN_HELP)] = None,
+    campaign_file: Annotated[str | None, typer.Argument(metavar="CAMPAIGN", help=_CAMPAIGN_HELP)] = None,
     budget: Budget = None,
     dry_run: DryRun = False,
     publish: Publish = True,
@@ -95,7 +95,7 @@ def tune(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Search, check and time a campaign's candidates, and publish the winners. Run it again to resume."""
+    """Tune a campaign, and publish its winners. Run it again to resume."""
     if (campaign_file is not None) == from_traffic:
         raise InputError("name a campaign, as in `kernelpick tune quickstart`, or give --from-traffic, but not both")
     if not from_traffic and (watch or max_tokens or max_gib):
@@ -149,7 +149,7 @@ def revalidate(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """After an upgrade, check and time the stale winners' finalists again. Search only where they regressed."""
+    """Renew stale winners after an upgrade. It times their finalists again, and searches only where they regressed."""
     require("tuner")
     budget_s = _seconds(budget)
     with _tuning(ray) as progress:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -14,6 +15,14 @@ if TYPE_CHECKING:
 
 
 def exit_on_problems(report: TuneReport | None) -> None:
+    from kernelpick.tuner.report import OUT_OF_BUDGET
+
+    outcomes = [size.outcome for family in report.families for size in family.sizes] if report else []
+    if left := outcomes.count(OUT_OF_BUDGET):
+        note(
+            f"{left} of {len(outcomes)} sizes are not tuned: {OUT_OF_BUDGET}. Run the same command to go on; "
+            "slow sizes need a larger --budget"
+        )
     if report and (problems := report.problems):
         note("error: no winner for " + "; ".join(problems[:5]) + ("; ..." if len(problems) > 5 else ""))
         raise typer.Exit(1)
@@ -27,17 +36,21 @@ def print_report(report: TuneReport) -> None:
     for family in report.families:
         _print_family(family, several=", " in report.target)
     print(
-        f"\nsnapshot {report.snapshot[:12]} is live"
+        f"\nsnapshot {report.snapshot[:12]} is live. Engines get it from `kernelpick serve`, or from the file that "
+        "`kernelpick export --format snapshot` writes; name either in KERNELPICK_SOURCE"
         if report.snapshot
         else "\nnot published: run `kernelpick snapshot publish`"
     )
 
 
 def _print_family(family: FamilyResult, several: bool) -> None:
+    from kernelpick.tuner.report import OUT_OF_BUDGET
+
     where = f" on {family.target}" if several else ""
     print(f"\n{family.label}{where}: {family.compiled} compiled, {family.trials} new trials")
+    left = [size.tokens for size in family.sizes if size.outcome == OUT_OF_BUDGET]
     grid = table("tokens>", "winner", "time us>", f"vs {family.baseline}>", "of floor>", "")
-    for size in family.sizes:
+    for size in (size for size in family.sizes if size.tokens not in left):
         grid.add_row(
             str(size.tokens),
             f"{size.variant} {spell(size.config or {})}" if size.variant else "-",
@@ -46,10 +59,21 @@ def _print_family(family: FamilyResult, several: bool) -> None:
             "" if size.floor_share is None else f"{size.floor_share:.0%}",
             size.outcome + (", spills registers" if size.spills else ""),
         )
-    console().print(grid)
+    if grid.row_count:
+        console().print(grid)
+    if left:
+        print(f"tokens {', '.join(map(str, left))}: {OUT_OF_BUDGET}")
     if family.checked_against == "default":
         print("checked against the default config's output, not a reference: a fault that they share would pass")
     if len(family.ranges) > 1:
-        print("ranges:", ", ".join(f"{r['low']}-{r['high']} {r['variant']}" for r in family.ranges))
+        print("ranges, with the parameters that differ:", *_ranges(family.ranges), sep="\n  ")
     for cause, failure in family.failures.items():
         print(f"failed, {cause}: {failure['count']}, as in {failure['example']}")
+
+
+def _ranges(ranges: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for own in ranges:
+        others = [other["config"] for other in ranges if other["variant"] == own["variant"]]
+        differing = {name: value for name, value in own["config"].items() if any(c.get(name) != value for c in others)}
+        tokens = own["low"] if own["low"] == own["high"] else f"{own['low']}-{own['high']}"
+        yield f"{tokens:<11} {own['variant']} {spell(differing)}".rstrip()

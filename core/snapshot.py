@@ -107,6 +107,11 @@ class Snapshot:
         """Reads and verifies a document. `origin` says in messages where it came from."""
         if len(text) > MAX_BYTES:
             raise InputError(f"{origin} is over the {MAX_BYTES >> 20} MiB limit for a snapshot")
+        if text[:16] == b"SQLite format 3\0":
+            raise InputError(
+                f"{origin} is a database, not a snapshot. Run `kernelpick serve`, or write one with "
+                f"`kernelpick export --format snapshot --db {origin} -o FILE`"
+            )
         try:
             with _collector_paused():
                 return cls._from_document(*_parsed(text))

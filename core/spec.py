@@ -254,6 +254,8 @@ def find_op(ops: Mapping[str, OpSpec], name: object) -> OpSpec:
         raise UnknownOpError(
             f"unknown op {name!r} here: it cannot be tuned, and answers once `kernelpick import` has read its files"
         )
+    if name == "vllm.triton_moe" and name not in ops:
+        raise UnknownOpError(f"unknown op {name!r} here: it is tuned where vLLM is installed, and answers after that")
     if not isinstance(name, str) or name not in ops:
         raise UnknownOpError(unknown("op", name, ops))
     return ops[name]

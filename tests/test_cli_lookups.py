@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from kernelpick.cli.tune_report import exit_on_problems, print_report
 from kernelpick.core.snapshot import shipped
 from kernelpick.resolver import Resolver
+from kernelpick.store import Store
+from kernelpick.tuner.report import OUT_OF_BUDGET, SizeResult
 from tests.harness import run, run_json
+from tests.simulated import Device, tiled_op
 from tests.toy import promotion, record, snapshot, winner
 
 TUNED = promotion("mi355x", winner(1, 8))
@@ -102,3 +106,24 @@ def test_help_and_a_lookup_import_nothing_heavy(tmp_path):
         lines = run(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
         imported = {line.rpartition("|")[2].strip() for line in lines}
         assert imported & {"typer", "torch", "sqlalchemy", "optuna", "fastapi", "httpx"} == {"typer"}
+
+
+def test_a_file_of_the_wrong_kind_is_named_for_what_it_is(db, tmp_path):
+    Store(db).close()
+    assert "is a database, not a snapshot" in run(*RESOLVE, "--source", db, status=2).stderr
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert "kernelpick plan" in run("tune", tmp_path / "config.json", status=2).stderr
+
+
+def test_ops_takes_a_name():
+    assert [op["name"] for op in run_json("ops", "gemm")["ops"]] == ["gemm"]
+
+
+def test_a_tune_names_what_differs_between_ranges_and_what_is_left(db, capsys):
+    report = Device(tiled_op(a=[5])).tune(db, [16, 128])
+    report.families[0].sizes.append(SizeResult(9999, OUT_OF_BUDGET))
+    print_report(report)
+    exit_on_problems(report)
+    printed, said = capsys.readouterr()
+    assert "\n  16          tiled tile=16\n" in printed and "tokens 9999: the budget" in printed
+    assert "1 of 3 sizes are not tuned" in said

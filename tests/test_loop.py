@@ -48,7 +48,7 @@ def test_a_miss_becomes_an_exact_hit_in_the_same_resolver_and_a_rollback_holds(d
                 eventually(lambda: resolver.digest == first["report"]["snapshot"])
                 tuned = resolver.resolve("router_projection", **ASKED)
                 assert (tuned.match, tuned.evidence, tuned.stale) == ("exact", "measured", False), (tuned, first)
-                assert "1 shapes are missed" in run("report", "--target", "cpu", "--db", db).stdout
+                assert "missed shapes: 1." in run("report", "--target", "cpu", "--db", db).stdout
                 assert "router_projection" in run("snapshot", "diff", "--db", db).stdout
 
                 run("snapshot", "rollback", "--db", db)

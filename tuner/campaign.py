@@ -129,6 +129,8 @@ class Campaign(_Model):
             ) from None
         if not isinstance(document, dict):
             raise InputError(f"{path} must hold a mapping with name, budget and workloads, got {show(document)}")
+        if "workloads" not in document and {"architectures", "model_type"} & document.keys():
+            raise InputError(f"{path} is a model's config. Make a campaign of it: kernelpick plan {path} -o model.yaml")
         try:
             return cls.model_validate({"name": file.stem[:MAX_NAME]} | _tidy(document, cls))
         except InputError as error:
