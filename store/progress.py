@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -13,9 +11,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.snapshot import shipped
-from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import Target, parse_target
+from kernelpick.core.target import parse_target
 from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Subject
 from kernelpick.store import rows, standing, tables
@@ -133,17 +129,15 @@ def _families(connection: sa.Connection, runs: Sequence[int]) -> list[Family]:
 
 
 def _planned(connection: sa.Connection, run: Mapping[Any, Any]) -> dict[Subject, Planned]:
-    """What a run set out to tune, in its order. A workload that its op no longer accepts is left out."""
-    if not (workloads := run["definition"].get("workloads")):
+    """What a run set out to tune, in its order. It is empty for a run that did not record that."""
+    try:
+        target, toolchain = parse_target(run["target"]), Values(run["toolchain"])
+        sizes = {
+            Subject(str(each["op"]), Values(each["family"]), target, toolchain): set(map(int, each["tokens"]))
+            for each in run["definition"]["families"]
+        }
+    except (InputError, LookupError, TypeError, ValueError):  # A bundle may hold any definition.
         return {}
-    specs = _specs(connection)
-    sizes: dict[Subject, set[int]] = defaultdict(set)
-    for workload in workloads:
-        if spec := specs.get(_match(workload["op"], specs)):
-            with contextlib.suppress(InputError):
-                target = parse_target(run["target"])
-                for family in _expanded(spec, workload["shape"], target):
-                    sizes[Subject(spec.name, family, target, Values(run["toolchain"]))].update(workload["tokens"])
     subject = tables.subjects.c
     alike = sa.select(subject.id).filter_by(target=run["target"]).where(subject.op.in_({s.op for s in sizes}))
     by_then = _PROMOTION.created_at <= run["finished_at"] if run["finished_at"] else sa.true()
@@ -153,32 +147,6 @@ def _planned(connection: sa.Connection, run: Mapping[Any, Any]) -> dict[Subject,
         for each in standing.load_promotions(connection, list(ids.values())).values()
     }
     return {key: Planned(sorted(own), tuned.get(key, frozenset())) for key, own in sizes.items()}
-
-
-def _specs(connection: sa.Connection) -> dict[str, OpSpec]:
-    op = tables.ops.c
-    users = sa.select(op.name, op.description).where(op.name.not_in(list(shipped().ops))).order_by(op.sequence)
-    latest = {row.name: row.description for row in connection.execute(users)}
-    return {**shipped().ops, **{name: OpSpec.from_dict(description) for name, description in latest.items()}}
-
-
-def _match(given: Any, valid: Iterable[str]) -> Any:
-    """A campaign is recorded as it was written, and the tuner forgives letter case."""
-    if not isinstance(given, str) or given in valid:
-        return given
-    return next((name for name in valid if name.lower() == given.strip().lower()), given)
-
-
-def _expanded(spec: OpSpec, shape: Mapping[str, Any], target: Target) -> list[Values]:
-    fields = {field.name: field for field in spec.fields}
-    options = {}
-    for key, given in shape.items():
-        if (field := fields.get(_match(key, fields))) is None:
-            return []
-        values = given if isinstance(given, list) else [given]
-        options[field.name] = [_match(field.from_text(v), field.choices) if isinstance(v, str) else v for v in values]
-    shapes = (dict(zip(options, values, strict=True)) for values in itertools.product(*options.values()))
-    return [spec.family(each) for one in shapes for each in spec.alternatives(one, target)]
 
 
 def outcomes(connection: sa.Connection, progress: Progress, family: Family) -> list[Outcome]:

@@ -27,7 +27,7 @@ from kernelpick.service.dashboard.charts import Axis
 from kernelpick.service.dashboard.importance import importances
 from kernelpick.store import Store, tables
 from kernelpick.store.progress import Outcome
-from kernelpick.tuner import Campaign, Workload
+from kernelpick.tuner import Workload
 from tests.harness import run, run_json, server
 from tests.simulated import Device, staircase, tiled_op
 
@@ -246,11 +246,13 @@ def test_reports_clip_a_slow_start_name_the_baseline_and_count_trials_as_tune_do
 def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
     device = Device(tiled_op())
     device.tune(db, [16], Workload(op="tiled", shape={"width": 32}, tokens=[16]), name="earlier")
-    shapes = [({}, [16]), ({"width": 32}, [16, 64]), ({"Width": "128"}, [16]), ({"width": 256}, [16])]
-    campaign = Campaign(budget=30, workloads=[Workload(op="Tiled", shape=s, tokens=t) for s, t in shapes])
+    sizes = {64: [16], 32: [16, 64], 128: [16], 256: [16]}
+    families = [{"op": "tiled", "family": {"width": width}, "tokens": tokens} for width, tokens in sizes.items()]
     with Store(db) as store:
         subject = replace(store.subjects("tiled")[0], family=Values(width=128))
-        number = store.begin_campaign(campaign.model_dump(), "mi355x", subject.toolchain, [])
+        number = store.begin_campaign(
+            {"name": "cut", "budget": 30, "families": families}, "mi355x", subject.toolchain, []
+        )
         store.add_trials(number, subject, [Trial(Candidate("tiled", Values(tile=16)), "v1", 16, "ok", "", (5.0,))])
         store.end_campaign(number, "failed")
     device.tune(db, [16], shape={"width": 256}, name="later")
@@ -269,6 +271,11 @@ def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
             assert all(words in report for words in (cause, left, "width=256") for report in (markdown, html))
             assert f"{word}: 1 trial " in markdown
             assert all(f"| width={width} | {state} |" in markdown for width, state in states.items())
+
+
+def test_the_tuner_records_the_families_that_it_will_not_reach(db):
+    Device(tiled_op()).tune(db, [16], Workload(op="Tiled", shape={"Width": "128"}, tokens=[16]), budget=1e-6)
+    assert "| width=128 | not reached |" in reports(db)[0]
 
 
 def test_a_run_whose_candidates_all_failed_says_so(db):

@@ -68,9 +68,7 @@ def status_of(progress: Progress) -> Status:
         word, end = "abandoned", last
     elapsed_s = max((end - progress.started_at).total_seconds(), 0)
     is_spent, planned = elapsed_s >= _SPENT * budget_s, progress.planned
-    if word == "finished" and not is_spent:
-        # It left nothing undone. A run on several targets at once records the others' workloads too.
-        planned = {key: own for key, own in planned.items() if own.tuned.issuperset(own.sizes)}
+    is_spent |= word == "finished"  # Only want of time leaves a size out of such a run.
     recorded = {family.subject: family for family in progress.families}
     lines = [_line(key, recorded.get(key), planned.get(key)) for key in {**planned, **recorded}]
     short = [line for line in lines if line.missing]

@@ -60,7 +60,9 @@ class Schedule:
         self._benches: dict[tuple[Ledger, Worker], Bench] = {}
         self._last_loss = ""
         specs = {plan.spec.name: plan.spec for plan in plans}.values()
-        self._run = store.begin_campaign(campaign.model_dump(), machine.target.name, machine.toolchain, specs)
+        families = [{"op": plan.spec.name, "family": dict(plan.family), "tokens": plan.sizes} for plan in plans]
+        definition = campaign.model_dump() | {"families": families}
+        self._run = store.begin_campaign(definition, machine.target.name, machine.toolchain, specs)
 
     def run(self, start: float, tune_family: TuneFamily) -> None:
         """Returns early if the last worker is lost, so that other targets go on. `finish` then raises."""
