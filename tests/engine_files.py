@@ -17,6 +17,7 @@ MOE_HEADER = (
 MOE_FAMILY = {"model_dim": 64, "inter_dim": 32, "expert": 8, "topk": 2, "q_type": "QuantType.No"}
 MOE_FAMILY |= dict.fromkeys(("q_dtype_a", "q_dtype_w"), "torch.bfloat16")
 H100 = "NVIDIA_H100_80GB_HBM3"
+VLLM_FILE = f"E=8,N=64,device_name={H100}.json"
 
 
 def gemm_row(m, kernel=1, us=2.5, device="gfx950,256", n=512):

@@ -11,9 +11,9 @@ from kernelpick.engines.formats.survey import survey
 from tests.engine_files import (
     GEMM_FILE,
     GEMM_HEADER,
-    H100,
     MOE_FAMILY,
     MOE_HEADER,
+    VLLM_FILE,
     ask,
     gemm_row,
     moe_row,
@@ -22,8 +22,6 @@ from tests.engine_files import (
     write,
 )
 from tests.in_process import run, run_json
-
-VLLM_FILE = f"E=8,N=64,device_name={H100}.json"
 
 
 def lent_kernel(*paths):

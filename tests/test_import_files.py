@@ -16,6 +16,7 @@ from tests.engine_files import (
     H100,
     MOE_FAMILY,
     MOE_HEADER,
+    VLLM_FILE,
     ask,
     gemm_row,
     moe_row,
@@ -25,7 +26,6 @@ from tests.engine_files import (
 )
 
 CLEAN = "\n".join([GEMM_HEADER, gemm_row(16, us=2.125), gemm_row(1024, 2, us=31.25), ""])
-VLLM_FILE = f"E=8,N=64,device_name={H100}.json"
 SAVED = {
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
