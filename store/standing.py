@@ -70,14 +70,17 @@ def load_promotions(connection: sa.Connection, ids: Sequence[int]) -> dict[int, 
     return {id_: found[id_] for id_ in ids}
 
 
+def _promotions(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> dict[int, Promotion]:
+    return load_promotions(connection, list(promotion_ids(connection, *where).values()))
+
+
 def of_subject(subject: Subject) -> sa.ColumnElement[bool]:
     found = sa.select(tables.subjects.c.id).filter_by(**rows.subject_row(subject))
     return tables.promotions.c.subject_id == found.scalar_subquery()
 
 
 def promotion(connection: sa.Connection, subject: Subject) -> Promotion | None:
-    ids = list(promotion_ids(connection, of_subject(subject)).values())
-    return next(iter(load_promotions(connection, ids).values()), None)
+    return next(iter(_promotions(connection, of_subject(subject)).values()), None)
 
 
 def held_back(connection: sa.Connection) -> set[Subject]:
@@ -140,13 +143,18 @@ def _ops(connection: sa.Connection, promotions: Mapping[int, Promotion]) -> dict
     return standing
 
 
+def op_ids(connection: sa.Connection) -> set[int]:
+    """The descriptions that stand. A withdrawn one is among them if a later promotion needs it."""
+    return set(_ops(connection, _promotions(connection)))
+
+
 def import_ids(connection: sa.Connection) -> list[int]:
     """All that no rollback has withdrawn: imports add up, and none replaces another."""
     return sorted(set(connection.scalars(sa.select(tables.imports.c.id))) - withdrawn(connection, tables.imports))
 
 
 def compose(connection: sa.Connection) -> tuple[Snapshot, Members]:
-    promotions = load_promotions(connection, list(promotion_ids(connection).values()))
+    promotions = _promotions(connection)
     ops = _ops(connection, promotions)
     batches = import_ids(connection)
     their_ops, theirs = imports.composed(connection, batches)

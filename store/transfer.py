@@ -44,9 +44,8 @@ class ImportReport:
 
 def gather(connection: sa.Connection, with_trials: bool) -> dict[str, list[Record]]:
     """Leaves out what a rollback withdrew, so that it does not go live elsewhere."""
-    members = standing.compose(connection)[1]
-    gone = {table.name: standing.withdrawn(connection, table) - {*members[table.name]} for table in standing.RANKED}
-    gone[tables.imports.name] = standing.withdrawn(connection, tables.imports)
+    gone = {table.name: standing.withdrawn(connection, table) for table in (*standing.RANKED, tables.imports)}
+    gone[tables.ops.name] -= standing.op_ids(connection)
     campaigns = {row["id"]: row["uid"] for row in _rows(connection, tables.campaigns)}
     places: dict[int, int] = {}
     content: dict[str, list[Record]] = {kind: [] for kind in KINDS}
