@@ -15,7 +15,7 @@ from kernelpick.core.fields import family_of
 from kernelpick.core.imported import answers
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import PRODUCTS, Target
+from kernelpick.core.target import PRODUCT_ORDER, Target
 from kernelpick.core.toolchain import differences
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.core.winners import CompiledDefault, Promotion, Winner
@@ -24,7 +24,6 @@ from kernelpick.core.winners import CompiledDefault, Promotion, Winner
 NEAR_FACTOR = 2
 _BARRED = "gave a wrong result or a fault in this family"
 _EDITED = "the variant's source has changed"
-_PRODUCT_ORDER = {name: place for place, name in enumerate(PRODUCTS)}
 
 
 class _Offer(NamedTuple):
@@ -128,7 +127,7 @@ def _offers(
             continue
         theirs, ours = owner.facts["units"], target.facts["units"]
         device = not is_own(target, owner), abs(math.log(theirs / ours)) if theirs and ours else 0
-        product = _PRODUCT_ORDER.get(owner.product or "", -1), owner.name
+        product = PRODUCT_ORDER.get(owner.product or "", -1), owner.name
         upgraded, size = differences(toolchain, promotion.subject.toolchain), max(tokens, 0.5)
         for winner in promotion.winners:
             variant = spec.variants.get(winner.candidate.variant)

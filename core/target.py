@@ -36,6 +36,7 @@ class Product:
 
 
 PRODUCTS = {name: Product(name, **row) for name, row in _FACTS["products"].items()}
+PRODUCT_ORDER = {name: place for place, name in enumerate(PRODUCTS)}
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,10 @@ def _untagged(mapping: dict[str, Any]) -> object:
     return float(mapping[_FLOAT]) if len(mapping) == 1 and mapping.get(_FLOAT) in ("inf", "-inf", "nan") else mapping
 
 
-def iso(moment: datetime, timespec: str = "seconds") -> str:
+def utc(moment: datetime) -> datetime:
     # SQLite gives back the UTC time that it was given, without the zone.
-    return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat(timespec=timespec)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+
+
+def iso(moment: datetime, timespec: str = "seconds") -> str:
+    return utc(moment).isoformat(timespec=timespec)

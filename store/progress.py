@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +15,7 @@ from kernelpick.core.target import parse_target
 from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Subject
 from kernelpick.store import rows, standing, tables
+from kernelpick.store.encoding import utc
 
 _RUN, _TRIAL, _PROMOTION = tables.campaigns.c, tables.trials.c, tables.promotions.c
 _MAX_RUNS = 500
@@ -73,10 +74,6 @@ class Progress:
     planned: Mapping[Subject, Planned]
 
 
-def _utc(moment: datetime) -> datetime:
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
 def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
     """`run` is an id, or a name for that campaign's latest run, or None for the latest of all."""
     query = sa.select(tables.campaigns).order_by(_RUN.id.desc())
@@ -97,9 +94,9 @@ def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
         toolchain=row["toolchain"],
         status=row["status"],
         definition=row["definition"],
-        started_at=_utc(row["created_at"]),
-        finished_at=row["finished_at"] and _utc(row["finished_at"]),
-        last_trial_at=last and _utc(last),
+        started_at=utc(row["created_at"]),
+        finished_at=row["finished_at"] and utc(row["finished_at"]),
+        last_trial_at=last and utc(last),
         runs=runs,
         families=_families(connection, runs),
         planned=_planned(connection, row),

@@ -10,12 +10,10 @@ from kernelpick.core.choice import Choice, Match
 from kernelpick.core.fields import family_of
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import PRODUCTS, Target
+from kernelpick.core.target import PRODUCT_ORDER, PRODUCTS, Target
 from kernelpick.core.toolchain import differences
 from kernelpick.core.values import Values, spell
 from kernelpick.core.winners import Promotion, Winner
-
-_PRODUCT_ORDER = {name: place for place, name in enumerate(PRODUCTS)}
 
 
 def serves(owner: Target, asked: Target) -> bool:
@@ -35,7 +33,7 @@ def table_for(
 
     def rank(promotion: Promotion) -> tuple[Any, ...]:
         owner, version = promotion.subject.target, promotion.subject.toolchain.get("triton")
-        return _PRODUCT_ORDER.get(owner.product or "", len(PRODUCTS)), -(owner.units or 0), version != triton
+        return PRODUCT_ORDER.get(owner.product or "", len(PRODUCTS)), -(owner.units or 0), version != triton
 
     for change in (Values(), *spec.fallbacks):
         promotions = snapshot.promotions_of(spec.name, Values(family, **change))
