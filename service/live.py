@@ -34,7 +34,7 @@ class Live:
         self.ready = False
         self._db, self._spare = db, spare
         self._store: Store | None = None
-        self._problem: str | None = None
+        self._failing = False
         self._heard_at: float | None = None
         try:
             self._load()
@@ -75,13 +75,13 @@ class Live:
         try:
             self._load()
         except Exception as error:  # noqa: BLE001 - The thread must outlast whatever a driver raises.
-            if self._problem is None:
+            if not self._failing:
                 _log.warning("%s; %s", error, f"still serving snapshot {served[:12]}" if self.ready else "not ready")
-            self._problem, self._heard_at = str(error), None
+            self._failing, self._heard_at = True, None
             return
-        if self._problem is not None or served != self.answers.snapshot.digest:
+        if self._failing or served != self.answers.snapshot.digest:
             _log.info("serving the database's snapshot %s", self.answers.snapshot.digest[:12])
-        self._problem = None
+        self._failing = False
 
     def _load(self) -> None:
         if self._store is None:
