@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,13 +22,15 @@ from kernelpick.cli.common import (
     write_file,
 )
 from kernelpick.cli.snapshots import existing_store
-from kernelpick.core.coverage import Coverage, coverage
 from kernelpick.core.errors import InputError, unknown
 from kernelpick.core.lookup import is_own
 from kernelpick.core.snapshot import shipped
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import parse_target
 from kernelpick.core.values import spell
+
+if TYPE_CHECKING:
+    from kernelpick.core.coverage import Coverage
 
 
 def report(
@@ -52,6 +54,7 @@ def report(
         raise InputError("--campaign goes with --html FILE or --markdown")
     only = parse_target(target) if target is not None else None
     require("store")
+    from kernelpick.core.coverage import coverage
     from kernelpick.store import Store
 
     snapshot, usages, is_behind = shipped(), [], False
