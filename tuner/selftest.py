@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kernelpick.core.fields import family_of
 from kernelpick.core.needs import missing
 from kernelpick.core.spec import OpSpec
 from kernelpick.core.target import Target
@@ -27,8 +28,7 @@ PASSING = ("ok", "too_large", "skipped")
 
 def sample_candidates(spec: OpSpec, shape: Values, target: Target, each: int) -> list[Candidate]:
     """The shape's defaults, and a seeded sample of each variant's search space, without those that lack a module."""
-    family = Values({name: value for name, value in shape.items() if name != "tokens"})
-    space = FamilySpace(FamilyPlan(spec, family, sorted(spec.variants), {}), target, 0)
+    space = FamilySpace(FamilyPlan(spec, family_of(shape), sorted(spec.variants), {}), target, 0)
     rows = space.at(shape["tokens"]).rows
     found = list(spec.legal_defaults(shape, target))
     for variant in sorted(spec.variants):
