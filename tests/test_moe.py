@@ -1,6 +1,7 @@
 """The two stages of the mixture of experts, and the whole layer."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from kernelpick import kernels
 from kernelpick.core import InputError
 from kernelpick.core.target import parse_target
 from kernelpick.kernels import Mxfp4Weights
-from kernelpick.kernels.ops import moe_stage1, moe_stage2
+from kernelpick.kernels.ops import moe_experts, moe_stage1, moe_stage2
 from kernelpick.kernels.registry import builtin_ops
 from tests.harness import golden
 from tests.kernel_checks import (
@@ -236,6 +237,29 @@ def test_the_layer_never_waits_and_replays_on_changed_inputs(tokens):
             torch.cuda.set_sync_debug_mode("default")
         assert torch.equal(out, eager)
         assert out.abs().sum() > 0
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_the_layer_on_aiters_layout_is_one_op_that_equals_the_stages(device, tokens):
+    gate_up, down = random_weights(device, 8, 768, 512, "aiter"), random_weights(device, 8, 512, 384, "aiter")
+    new = kernels.Inputs(device)
+    router, x = new.normal((8, 512), torch.bfloat16), new.normal((tokens, 512), torch.bfloat16, std=0.1)
+    biases = {"gate_up_bias": new.normal((8, 768), torch.float32), "down_bias": new.normal((8, 512), torch.bfloat16)}
+    on_cpu = {name: bias.cpu() for name, bias in biases.items()}
+    layer = lambda: kernels.moe_layer(x, router, gate_up, down, 3, **biases)  # noqa: E731
+    with mock.patch.dict(moe_experts.OP.__dict__, dispatch=mock.Mock(wraps=moe_experts.OP.dispatch)):
+        out = layer()
+        moe_experts.OP.dispatch.assert_called_once()
+    out, replay = replayed(layer) if device == "cuda" else (out, lambda: out.copy_(layer()))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for _ in range(3):
+        x.copy_(new.normal(x.shape, x.dtype, std=0.1))
+        replay()
+        stages = kernels.moe_layer(
+            x.cpu(), router.cpu(), gate_up.to("cpu"), down.to("cpu"), 3, **on_cpu, deterministic=True
+        )
+        assert_near(out.cpu(), stages, 1e-2)
+        assert_near(compiled().cpu(), stages, 1e-2)
 
 
 @pytest.mark.gpu
