@@ -20,7 +20,7 @@ def dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def expect_size(name: str, value: Any, most: int = 2**31 - 1) -> None:
-    if value.__class__ is not int or not 1 <= value <= most:
+    if type(value) is not int or not 1 <= value <= most:
         raise InputError(f"{name} must be an int from 1 to {most}, got {show(value)}")
 
 
@@ -39,7 +39,7 @@ def expect_tensor(
     fits = len(shape) == len(sizes)
     if fits:
         for axis, size in enumerate(sizes):  # A plain loop: this runs on every call, and a generator costs 0.5 us.
-            if size.__class__ is not str and size != shape[axis]:
+            if type(size) is not str and size != shape[axis]:
                 fits = False
     if not fits:
         raise InputError(f"{name} must have shape [{', '.join(map(str, sizes))}], got {list(shape)}")

@@ -43,7 +43,7 @@ def router_projection(x: Tensor, weight: Tensor, round_to_bf16: bool = True, out
     device = x.device
     expect_tensor("weight", weight, ("experts", hidden), (torch.bfloat16,), device)
     experts = weight.shape[0]
-    if round_to_bf16.__class__ is not bool:
+    if type(round_to_bf16) is not bool:
         raise InputError(f"round_to_bf16 must be True or False, got {show(round_to_bf16)}")
     if out is None:
         out = empty(x, tokens, experts, torch.float32)
