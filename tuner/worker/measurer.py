@@ -142,7 +142,6 @@ class Measurer:
             self._await_triton()
             times = []
             for read in floor.readers(self._device):
-                read(*calls[0])
                 batch = self._batch(read, calls, FINAL_SAMPLE_US)
                 replay = self._timer.record(read, batch)
                 times.append(statistics.median(self._timer.sample_us(replay, len(batch)) for _ in range(9)))
@@ -162,7 +161,7 @@ class Measurer:
         return trial
 
     def _batch(self, run: Callable[..., object], calls: list[Call], sample_us: float) -> list[Call]:
-        once_us = self._timer.sample_us(lambda: run(*calls[-1]), 1)
+        once_us = self._timer.once_us(run, calls[-1])
         return calls[: max(1, min(MAX_CALLS, round(sample_us / max(once_us, 0.1))))]
 
     @contextlib.contextmanager

@@ -65,6 +65,10 @@ class Timer:
         replay()
         return (time.perf_counter() - start) * 1e6 / calls
 
+    def once_us(self, run: Callable[..., object], call: Call) -> float:
+        """Roughly what one call takes, to size a batch by."""
+        return self.sample_us(self.record(run, [call]), 1)
+
     def synchronize(self) -> None:
         pass
 
@@ -123,6 +127,12 @@ class GpuTimer(Timer):
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3 / calls
+
+    def once_us(self, run: Callable[..., object], call: Call) -> float:
+        # The plain call loads what a capture cannot. It is not the one timed: a busy host would make it look slow,
+        # and the short batch that followed would bear the whole of a replay's own cost.
+        run(*call)
+        return super().once_us(run, call)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
