@@ -81,10 +81,28 @@ def test_a_crossover_off_the_grid_is_found_and_both_ends_are_checked(db, crossov
         assert any(t % 2 for t in checked if max(span["low"], 2) <= t <= span["high"])
 
 
-def test_a_librarys_cliff_between_two_probes_goes_to_the_tiled_kernel(db):
-    spec = tiled_op(tile=[64])
+def beside_a_library(**space):
+    spec = tiled_op(tile=[64], **space)
     variants = {**spec.variants, "library": VariantSpec("library", "v1", {})}
-    spec = replace(spec, variants=variants, defaults=[Default("library", {})])
+    return replace(spec, variants=variants, defaults=[Default("library", {})])
+
+
+def test_a_library_that_is_slow_only_at_the_probes_keeps_the_sizes_between(db):
+    device = Device(beside_a_library(), lambda c, s: 33 if c else 42 if s["tokens"] in (384, 416) else 26)
+    device.tune(db, [256, 512])
+    choices = zip(range(256, 513), served(db, device, range(256, 513)), strict=True)
+    assert [tokens for tokens, choice in choices if choice.variant == "tiled"] == [384, 416]
+
+
+def test_kernels_far_behind_a_library_are_not_probed(db):
+    device = Device(beside_a_library(a=TEN), lambda c, s: 50 + c["a"] if c else 26)
+    [whole] = device.tune(db, [256, 512]).families[0].ranges
+    assert (whole["low"], whole["high"], whole["variant"]) == (256, 512, "library")
+    assert {(c.variant, tokens % 32) for c, tokens in device.trials if 256 < tokens < 512} == {("library", 0)}
+
+
+def test_a_librarys_cliff_between_two_probes_goes_to_the_tiled_kernel(db):
+    spec = beside_a_library()
     device = Device(spec, lambda c, s: 28 if c else 37 if 392 < s["tokens"] <= 408 else 25)
     device.tune(db, [256, 512])
     choices = dict(zip(range(256, 513), served(db, device, range(256, 513)), strict=True))

@@ -31,7 +31,9 @@ _LEAST_SAMPLE_US = 1000
 PROBE_MARGIN = 0.03
 # A quick timing within this factor of the best may yet win a heat.
 _CLOSE = 1.15
-# A library this much slower between two probes than a tiled kernel at the upper one gets a heat there.
+# Between two probes, a library's time strays by up to this factor from its time at the nearer of them.
+_STRAY = 1.35
+# Where it strays this far past a tiled kernel's time, the two get a heat.
 _CLIFF = 1.08
 # Bisection stops at a gap of this fraction of the size.
 _RESOLUTION = 32
@@ -151,8 +153,11 @@ class Ranges:
             decided = sorted(self.picks, key=lambda size: (max(size / tokens, tokens / size), -size))
             chosen = list(dict.fromkeys(self.picks[size] for size in decided))
             contenders = [c for size in (high, low) for c in list(self._ledger.latencies_us(size))[:CONTENDERS]]
-            for candidate in dict.fromkeys([*chosen[:4], *contenders, *self._rivals(tokens, [low, high])]):
+            for candidate in dict.fromkeys([*chosen[:4], *self._rivals(tokens, [low, high])]):
                 self._bench.measure(candidate, [tokens])
+            for candidate in dict.fromkeys(contenders):
+                if self._least_us(candidate, tokens) <= _CLOSE * self._ledger.best_us(tokens):
+                    self._bench.measure(candidate, [tokens])
             # The nearest winners always enter, so that one disturbed quick timing does not add a winner.
             entrants = [*self._rivals(tokens, [low, high])[:2], *chosen[:2]]
             entrants += [*self._close(tokens)[:2], *self._close(tokens, chosen)[:2]]
@@ -164,23 +169,36 @@ class Ranges:
                 tied = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)
                 self.picks[tokens] = next((candidate for candidate in chosen if candidate in tied), tied[0])
 
+    def _is_tiled(self, candidate: Candidate) -> bool:
+        return self._ledger.spec.variants[candidate.variant].compiles
+
+    def _least_us(self, candidate: Candidate, tokens: int) -> float:
+        """A tiled kernel is hardly faster here than at the next decided size below. A library may be."""
+        below = (self._ledger.timed[size].get(candidate) for size in sorted(self.picks, reverse=True) if size < tokens)
+        trial = next(filter(None, below), None)
+        return (trial.latency_us or 0) if trial and self._is_tiled(candidate) else 0
+
     def _find_cliffs(self, until: float) -> None:
-        """A library picks a kernel for each size, so its time is no staircase: it may jump between two probes."""
-        bench, times = self._bench, self._ledger.latencies_us
-        for low, high in itertools.pairwise(sorted(self.picks) if bench.target.backend != "cpu" else ()):
-            holders = dict.fromkeys(self.picks[end] for end in (low, high))
-            libraries = [c for c in holders if not self._ledger.spec.variants[c.variant].compiles]
-            rivals = [c for c in times(high) if self._ledger.spec.variants[c.variant].compiles][:1]
-            inside = {low + (high - low) * quarter // 4 | 1 for quarter in (1, 2, 3)} - {low, high}
-            for tokens in sorted(inside) if libraries and rivals else ():
+        """A library picks a kernel for each size, so its time is no staircase: between probes it may jump or drop."""
+        times = self._ledger.latencies_us
+        for low, high in itertools.pairwise(sorted(self.picks) if self._bench.target.backend != "cpu" else ()):
+            holders = [self.picks[high], self.picks[low]]
+            entrants = [c for c in (*holders, *times(high)) if c in times(high)]
+            library, tiled = (next((c for c in entrants if self._is_tiled(c) == kind), None) for kind in (False, True))
+            if library is None or tiled is None:
+                continue
+            tiled_us = times(high)[tiled]  # Its step comes just after the lower end, so this holds for the whole gap.
+            ends_us = [times(end)[library] for end in (low, high) if library in times(end)]
+            if not min(ends_us) / _STRAY < tiled_us < max(ends_us) * _STRAY:
+                continue
+            for tokens in sorted({low + (high - low) * quarter // 4 | 1 for quarter in (1, 2, 3)} - {low, high}):
                 if time.monotonic() > until and not self._ledger.timed[tokens]:
                     continue
-                for library in libraries:
-                    bench.measure(library, [tokens])
-                # A tiled kernel takes no longer here than at the upper end.
-                if any(times(tokens).get(c, 0) > _CLIFF * times(high).get(rivals[0], math.inf) for c in libraries):
-                    entrants = [*bench.standing(tokens)[:1], *holders, *rivals]
-                    if heat := bench.heat(tokens, entrants, PROBE_ROUNDS):
+                self._bench.measure(library, [tokens])
+                ratio = times(tokens).get(library, math.inf) / tiled_us
+                if any(ratio < 1 / _CLIFF if self._is_tiled(c) else ratio > _CLIFF for c in holders):
+                    rivals = [*self._bench.standing(tokens)[:1], *holders, library, tiled]
+                    if heat := self._bench.heat(tokens, rivals, PROBE_ROUNDS):
                         self.picks[tokens] = judge.acceptable(heat, self._holder(tokens, heat), PROBE_MARGIN)[0]
 
     def _join(self, until: float) -> None:
