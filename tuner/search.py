@@ -128,10 +128,9 @@ class Search:
             while len(self._in_flight) < width and self._propose():
                 pass
             if not self._in_flight:
-                self._seeds = deque(self._around_the_best() if covered else self._owed())
-                if covered and not self._seeds:
+                if covered:
                     return
-                covered = True
+                self._seeds, covered = deque(self._owed()), True
                 continue
             if not any(future.done() for future, _ in self._in_flight.values()):
                 self._bench.measure_floors()  # The device would stand idle while the first candidates compile.
@@ -166,7 +165,8 @@ class Search:
                 size.proposer.reserve(self._space.row(candidate))
         under_way = Counter(tokens for _, tokens in self._in_flight.values())
         if not (sizes := [size for size in self._sizes if not self._is_settled(size, under_way[size.tokens])]):
-            return False
+            self._seeds = deque(self._around_the_best())
+            return bool(self._seeds)
         weights = self._bench.plan.weights
         stakes = [weights[size.tokens] * size.best_us for size in sizes]
         size, _ = min(zip(sizes, shares(stakes), strict=True), key=lambda pair: (pair[0].proposals + 1) / pair[1])
