@@ -98,21 +98,25 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--experts", type=int, default=128, help="128 is gpt-oss-120b's, 32 gpt-oss-20b's")
     parser.add_argument("--vocabulary", type=int, default=201088)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=8, help="each is a request of its own")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = GptOssConfig(
         num_hidden_layers=options.layers, num_local_experts=options.experts, vocab_size=options.vocabulary
     )
     before, checkpoint = random_model(config, device)
-    tokens = torch.randint(options.vocabulary, (1, PROMPT + STEPS), device=device)
-    exact, _ = decode(copy.deepcopy(before).float(), tokens)
+    requests = [torch.randint(options.vocabulary, (1, PROMPT + STEPS), device=device) for _ in range(options.rounds)]
+    wide = copy.deepcopy(before).float()
+    wanted = [decode(wide, tokens)[0] for tokens in requests]
+    del wide
     models = {"transformers": before, "kernelpick": adapt(copy.deepcopy(before), checkpoint)}
-    errors = {name: (decode(m, tokens)[0] - exact).norm(dim=1) / exact.norm(dim=1) for name, m in models.items()}
+    errors = {name: torch.empty(options.rounds, PROMPT + STEPS) for name in models}
     times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(options.rounds):
+    for turn, (tokens, exact) in enumerate(zip(requests, wanted, strict=True)):
         for name, model in models.items():
-            times[name] += decode(model, tokens)[1]
+            logits, steps_ms = decode(model, tokens)
+            errors[name][turn] = (logits - exact).norm(dim=1) / exact.norm(dim=1)
+            times[name] += steps_ms
 
     print(f"{kernels.target_name(device)}: {options.layers} layers of {options.experts} experts, one request, no graph")
     for name, error in errors.items():
@@ -120,10 +124,13 @@ def main() -> None:
             f"{name}: a decode step takes {statistics.median(times[name]):.2f} ms; a token's logits differ from "
             f"the fp32 model's by {error.median():.4f} (median), {error.max():.4f} at most"
         )
-    # Rounding can swap two experts that nearly tie, in either bf16 model. That moves a few tokens far.
+    # Rounding can swap two experts that nearly tie, in either bf16 model. That moves one token far, and through
+    # attention every later token of its request a little. Hence medians, over several requests.
     goals = Goals()
     for part, rows in (("prompt", slice(PROMPT)), ("decode steps", slice(PROMPT, None))):
-        ratio = errors["kernelpick"][rows].median() / errors["transformers"][rows].median()
+        ours, theirs = errors["kernelpick"][:, rows], errors["transformers"][:, rows]
+        print(f"{part}, by request:", *(f"{a.median() / b.median():.2f}" for a, b in zip(ours, theirs, strict=True)))
+        ratio = ours.median() / theirs.median()
         goals.at_most(f"median error in the {part}, over that of transformers in bf16", ratio.item(), 1.25)
     goals.exit()
 
