@@ -142,6 +142,7 @@ class Measurer:
             self._await_triton()
             times = []
             for read in floor.readers(self._device):
+                read(*calls[0])
                 batch = self._batch(read, calls, FINAL_SAMPLE_US)
                 replay = self._timer.record(read, batch)
                 times.append(statistics.median(self._timer.sample_us(replay, len(batch)) for _ in range(9)))
