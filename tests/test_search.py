@@ -82,7 +82,7 @@ def test_a_crossover_off_the_grid_is_found_and_both_ends_are_checked(db, crossov
 
 
 def beside_a_library(**space):
-    spec = tiled_op(tile=[64], **space)
+    spec = tiled_op(**{"tile": [64]} | space)
     variants = {**spec.variants, "library": VariantSpec("library", "v1", {})}
     return replace(spec, variants=variants, defaults=[Default("library", {})])
 
@@ -101,9 +101,21 @@ def test_kernels_far_behind_a_library_are_not_probed(db):
     assert {(c.variant, tokens % 32) for c, tokens in device.trials if 256 < tokens < 512} == {("library", 0)}
 
 
-def test_a_librarys_cliff_between_two_probes_goes_to_the_tiled_kernel(db):
+def test_a_cliff_goes_to_the_gaps_best_kernel_and_not_to_one_past_its_step(db):
+    def latency_us(config, shape):
+        if not config:
+            return 80 if 392 < shape["tokens"] <= 408 else 25
+        return 28 if config["tile"] == 64 else 20 if shape["tokens"] <= 384 else 40
+
+    device = Device(beside_a_library(tile=[64, 128]), latency_us)
+    device.tune(db, [256, 512])
+    assert {choice.config.get("tile") for choice in served(db, device, range(393, 409))} == {64}
+
+
+@pytest.mark.parametrize("tiled_us", [28, 32])
+def test_a_librarys_cliff_between_two_probes_goes_to_the_tiled_kernel(db, tiled_us):
     spec = beside_a_library()
-    device = Device(spec, lambda c, s: 28 if c else 37 if 392 < s["tokens"] <= 408 else 25)
+    device = Device(spec, lambda c, s: tiled_us if c else 37 if 392 < s["tokens"] <= 408 else 25)
     device.tune(db, [256, 512])
     choices = dict(zip(range(256, 513), served(db, device, range(256, 513)), strict=True))
     assert {choices[tokens].variant for tokens in range(393, 409)} == {"tiled"}

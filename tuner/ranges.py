@@ -156,7 +156,7 @@ class Ranges:
             for candidate in dict.fromkeys([*chosen[:4], *self._rivals(tokens, [low, high])]):
                 self._bench.measure(candidate, [tokens])
             for candidate in dict.fromkeys(contenders):
-                if self._least_us(candidate, tokens) <= _CLOSE * self._ledger.best_us(tokens):
+                if self._is_worth_probing(candidate, tokens):
                     self._bench.measure(candidate, [tokens])
             # The nearest winners always enter, so that one disturbed quick timing does not add a winner.
             entrants = [*self._rivals(tokens, [low, high])[:2], *chosen[:2]]
@@ -172,19 +172,24 @@ class Ranges:
     def _is_tiled(self, candidate: Candidate) -> bool:
         return self._ledger.spec.variants[candidate.variant].compiles
 
-    def _least_us(self, candidate: Candidate, tokens: int) -> float:
+    def _is_worth_probing(self, candidate: Candidate, tokens: int) -> bool:
         """A tiled kernel is hardly faster here than at the next decided size below. A library may be."""
         below = (self._ledger.timed[size].get(candidate) for size in sorted(self.picks, reverse=True) if size < tokens)
         trial = next(filter(None, below), None)
-        return (trial.latency_us or 0) if trial and self._is_tiled(candidate) else 0
+        if trial is None or not self._is_tiled(candidate):
+            return True
+        best_us = self._ledger.best_us(tokens)
+        tiled_us = next((us for c, us in self._ledger.latencies_us(tokens).items() if self._is_tiled(c)), math.inf)
+        # It may win here, or be the best stand-in where a library that wins here falls off a cliff.
+        return (trial.latency_us or 0) <= max(_CLOSE * best_us, min(_STRAY * best_us, tiled_us / _CLIFF))
 
     def _find_cliffs(self, until: float) -> None:
         """A library picks a kernel for each size, so its time is no staircase: between probes it may jump or drop."""
         times = self._ledger.latencies_us
         for low, high in itertools.pairwise(sorted(self.picks) if self._bench.target.backend != "cpu" else ()):
             holders = [self.picks[high], self.picks[low]]
-            entrants = [c for c in (*holders, *times(high)) if c in times(high)]
-            library, tiled = (next((c for c in entrants if self._is_tiled(c) == kind), None) for kind in (False, True))
+            library = next((c for c in (*holders, *times(high)) if c in times(high) and not self._is_tiled(c)), None)
+            tiled = next(filter(self._is_tiled, times(high)), None)
             if library is None or tiled is None:
                 continue
             tiled_us = times(high)[tiled]  # Its step comes just after the lower end, so this holds for the whole gap.
