@@ -39,7 +39,7 @@ def expect_tensor(
     fits = len(shape) == len(sizes)
     if fits:
         for axis, size in enumerate(sizes):  # A plain loop: this runs on every call, and a generator costs 0.5 us.
-            if type(size) is not str and size != shape[axis]:
+            if type(size) is not str and size != shape[axis]:  # torch 2.11's compiler misreads `size.__class__`.
                 fits = False
     if not fits:
         raise InputError(f"{name} must have shape [{', '.join(map(str, sizes))}], got {list(shape)}")
