@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelpick.core.errors import InputError, KernelpickError, show
+from kernelpick.core.files import write_whole
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot import Snapshot, shipped
 
@@ -91,16 +92,11 @@ def refuse_the_database(output: Path, db: str | None) -> None:
 
 def write_file(path: Path, text: str) -> None:
     """Whole or not at all, so that a reader never sees half a file."""
-    partial = path.absolute().parent / f".{path.name}.{os.getpid()}.partial"
     try:
         if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.
             path.write_text(text, encoding="utf-8")
-            return
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        else:
+            write_whole(path, text.encode())
     except OSError as error:
         raise InputError(
             f"cannot write {path}: {error.strerror}. Name a file in a folder that you can write to"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from kernelpick.cli.common import console, note, table
+from kernelpick.core.trial import OUT_OF_BUDGET
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 
 
 def exit_on_problems(report: TuneReport | None) -> None:
-    from kernelpick.tuner.report import OUT_OF_BUDGET
-
     outcomes = [size.outcome for family in report.families for size in family.sizes] if report else []
     if left := outcomes.count(OUT_OF_BUDGET):
         note(
@@ -44,8 +43,6 @@ def print_report(report: TuneReport) -> None:
 
 
 def _print_family(family: FamilyResult, several: bool) -> None:
-    from kernelpick.tuner.report import OUT_OF_BUDGET
-
     where = f" on {family.target}" if several else ""
     print(f"\n{family.label}{where}: {family.compiled} compiled, {family.trials} new trials")
     left = [size.tokens for size in family.sizes if size.outcome == OUT_OF_BUDGET]

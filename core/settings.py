@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 
 import platformdirs
 
@@ -25,3 +26,9 @@ class Settings:
     @property
     def db_or_default(self) -> str:
         return self.db or str(platformdirs.user_data_path("kernelpick") / "kernelpick.db")
+
+    @property
+    def cache_folder(self) -> Path:
+        if self.cache:
+            return Path(os.path.expanduser(self.cache))  # noqa: PTH111 - Path's raises for an unknown user.
+        return platformdirs.user_cache_path("kernelpick")

@@ -21,6 +21,8 @@ Status = Literal[
     "duplicate",  # compiles to the same binary as another candidate
 ]
 UNSAFE: tuple[Status, ...] = ("incorrect", "fault", "crash")
+# Stored as the outcome of a size that was never reached.
+OUT_OF_BUDGET = "the budget ended first"
 Stage = Literal[
     "search",  # proposed for this size
     "extra",  # timed here as well, having been compiled for another size

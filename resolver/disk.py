@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
-import tempfile
 from pathlib import Path
 
 from kernelpick.core.errors import InputError
+from kernelpick.core.files import write_whole
 from kernelpick.core.snapshot import Snapshot
 
 LIVE = "live"
@@ -38,15 +37,7 @@ class DiskCache:
     def write(self, name: str, document: bytes) -> None:
         """Raises `OSError`, and then leaves the earlier file as it was."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(suffix=".partial", dir=self.folder)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(document)
-                file.flush()
-                os.fsync(descriptor)
-            Path(partial).replace(self.folder / f"{name}.json")
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        write_whole(self.folder / f"{name}.json", document, mode=0o600)
         with contextlib.suppress(OSError):  # Another process may be tidying too.
             others = [path for path in self.folder.glob("*.json") if path.stem != LIVE]
             for path in sorted(others, key=lambda path: -path.stat().st_mtime)[_MAX_FILES:]:

@@ -11,8 +11,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
-import platformdirs
-
 from kernelpick.core.errors import InputError, KernelpickError, show
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot import Snapshot, shipped
@@ -51,8 +49,7 @@ class Source:
         if isinstance(location, str) and location.lower().startswith(("http://", "https://")):
             check_seconds("timeout_s", timeout_s)
             self.server = Server(location, timeout_s, settings.token, settings.report_token)
-            folder = os.path.expanduser(settings.cache or platformdirs.user_cache_path("kernelpick"))  # noqa: PTH111
-            self._disk = DiskCache(Path(folder), self.server.name + self.server.query)
+            self._disk = DiskCache(settings.cache_folder, self.server.name + self.server.query)
             return
         path = os.path.expanduser(location)  # noqa: PTH111 - Path's raises for an unknown user.
         if _LIKE_AN_ADDRESS.fullmatch(path) and not os.path.exists(path):  # noqa: PTH110 - Path's can raise.

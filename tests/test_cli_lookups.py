@@ -6,9 +6,10 @@ import pytest
 
 from kernelpick.cli.tune_report import exit_on_problems, print_report
 from kernelpick.core.snapshot import shipped
+from kernelpick.core.trial import OUT_OF_BUDGET
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
-from kernelpick.tuner.report import OUT_OF_BUDGET, SizeResult
+from kernelpick.tuner.report import SizeResult
 from tests.harness import run, run_json
 from tests.simulated import Device, tiled_op
 from tests.toy import promotion, record, snapshot, winner

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 
 from kernelpick.core.lookup import lookup
 from kernelpick.core.spec import Default, VariantSpec
-from kernelpick.core.trial import Build
+from kernelpick.core.trial import OUT_OF_BUDGET, Build
 from kernelpick.core.values import Candidate, Values
 from kernelpick.core.winners import Subject
 from kernelpick.store import Store
 from kernelpick.tuner import Workload, judge
 from kernelpick.tuner.process import OutOfTime
 from kernelpick.tuner.ranges import probes_between
-from kernelpick.tuner.report import OUT_OF_BUDGET
 from tests.simulated import Device, staircase, tiled_op
 
 TEN = list(range(10))

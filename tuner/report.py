@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from kernelpick.core.checks import AGAINST_DEFAULT, check_of
-from kernelpick.core.trial import Trial
+from kernelpick.core.trial import OUT_OF_BUDGET, Trial
 from kernelpick.core.winners import Winner
 
 if TYPE_CHECKING:
@@ -90,7 +90,6 @@ class TuneReport:
 
 
 _OTHER_OPS = "stages"  # This variant compiles nothing itself, and calls ops that do.
-OUT_OF_BUDGET = "the budget ended first"
 
 
 def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Winner]) -> FamilyResult:

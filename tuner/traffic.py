@@ -17,6 +17,7 @@ from kernelpick.core.settings import Settings
 from kernelpick.core.spec import find_op
 from kernelpick.core.target import parse_target
 from kernelpick.core.toolchain import differences
+from kernelpick.core.trial import OUT_OF_BUDGET
 from kernelpick.core.usage import is_hit
 from kernelpick.core.values import Values, spell
 from kernelpick.core.winners import Subject
@@ -25,7 +26,7 @@ from kernelpick.tuner.fleet import Fleet, open_fleet
 from kernelpick.tuner.machine import Machine
 from kernelpick.tuner.plan import FamilyPlan, campaign_of
 from kernelpick.tuner.process import Child, ChildLost
-from kernelpick.tuner.report import OUT_OF_BUDGET, TuneReport
+from kernelpick.tuner.report import TuneReport
 from kernelpick.tuner.tuning import Progress, run_campaign
 
 # In one round. A family's other sizes are covered by the ranges between these.

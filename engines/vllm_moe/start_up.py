@@ -10,8 +10,6 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import platformdirs
-
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.values import Values, content_hash
@@ -45,9 +43,8 @@ def provide_files(log: logging.Logger) -> None:
     if not (files := {name: text for name, text in files.items() if name not in links}):
         log.info("kernelpick: snapshot %s has no files to add for vLLM", snapshot.digest[:12])
         return
-    cache = Path(settings.cache).expanduser() if settings.cache else platformdirs.user_cache_path("kernelpick")
     try:
-        folder = _shared_folder(cache.absolute() / "vllm", files, links)
+        folder = _shared_folder(settings.cache_folder.absolute() / "vllm", files, links)
     except OSError:
         folder = _new_folder(None, files, links)
     os.environ[VARIABLE] = str(folder)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from kernelpick.core import trial
 from kernelpick.core.winners import Subject
 from kernelpick.service.dashboard.rendering import count
 from kernelpick.store.progress import Family, Planned, Progress
 
 OUT_OF_BUDGET = "out of budget"
-_NO_TIME = "the budget ended first"  # As the tuner records it for a size.
 # A tuner that was killed leaves its run `running`. One that has been silent for this long past its budget was.
 _GRACE_S = 600
 # The tuner's clock starts a little before the run is recorded.
@@ -88,7 +88,9 @@ def _line(subject: Subject, family: Family | None, planned: Planned | None) -> L
     outcomes = {size["tokens"]: size for size in ((family and family.result) or {}).get("sizes", ())}
     # What this campaign won counts even if a rollback has withdrawn it since.
     missing = [n for n in planned.sizes if n not in planned.tuned and not outcomes.get(n, {}).get("variant")]
-    faults = [outcomes[n]["outcome"] for n in missing if n in outcomes and outcomes[n]["outcome"] != _NO_TIME]
+    faults = [
+        outcomes[n]["outcome"] for n in missing if n in outcomes and outcomes[n]["outcome"] != trial.OUT_OF_BUDGET
+    ]
     if family and missing and family.failed >= family.trials > 0:
         faults.append("every candidate failed")
     return Line(subject, family, len(planned.sizes), missing, next(iter(faults), ""))

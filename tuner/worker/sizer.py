@@ -7,8 +7,17 @@ from typing import Any
 
 from kernelpick.core.values import Values
 from kernelpick.kernels.inputs import Inputs
+from kernelpick.kernels.op import Op
 from kernelpick.kernels.registry import find_ops
 from kernelpick.tuner.worker.check import bytes_of
+
+
+def call_bytes(op: Op, shape: Values) -> int | None:
+    """Of one call's tensors. None if the op cannot tell."""
+    try:
+        return bytes_of(op.inputs(shape, Inputs("meta")).values())
+    except Exception:  # noqa: BLE001 - the op's own code, which need not support this, on sizes from anyone.
+        return None
 
 
 class Sizer:
@@ -16,8 +25,4 @@ class Sizer:
         self._ops = find_ops(modules)
 
     def nbytes(self, op: str, shape: Values) -> int | None:
-        """Of one call's tensors. None if the op cannot tell."""
-        try:
-            return bytes_of(self._ops[op].inputs(shape, Inputs("meta")).values())
-        except Exception:  # noqa: BLE001 - the op's own code, on sizes that anyone may have reported.
-            return None
+        return call_bytes(self._ops[op], shape) if op in self._ops else None

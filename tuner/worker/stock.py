@@ -11,7 +11,8 @@ import torch
 from kernelpick.core.values import Values
 from kernelpick.kernels.inputs import Inputs
 from kernelpick.kernels.op import Op
-from kernelpick.tuner.worker.check import Case, bytes_of
+from kernelpick.tuner.worker.check import Case
+from kernelpick.tuner.worker.sizer import call_bytes
 from kernelpick.tuner.worker.timing import Call, Timer
 
 # Where an op's cold arguments grow with the size, each size has copies of its own.
@@ -68,10 +69,7 @@ class Stock:
 
 def _require_memory(op: Op, shape: Values) -> None:
     """A GPU refuses too large an allocation at once. The host grants it, and swaps or kills later."""
-    try:
-        needed = bytes_of(op.inputs(shape, Inputs("meta")).values())
-    except Exception:  # noqa: BLE001 - an op need not support this, and making its real inputs reports any fault.
-        return
+    needed = call_bytes(op, shape) or 0
     if needed * _CHECK_COPIES > (memory := memory_bytes("cpu")):
         raise MemoryError(
             f"checking {needed / 2**30:.3g} GiB of tensors needs more than this machine's {memory >> 30} GiB"
