@@ -115,16 +115,14 @@ def _share(result: Coverage) -> float:
 
 
 def _print_target(result: Coverage, top: int, ops: Mapping[str, OpSpec]) -> None:
-    print(
-        f"\n{result.target}: {_share(result):.1%} of {result.lookups:,} lookups are covered; {result.hits:,} were hits"
-    )
-    if result.misses:
+    print(f"\n{result.target}: {result.percent} of {result.lookups:,} lookups are covered; {result.hits:,} were hits")
+    if misses := result.missed_shapes:
         advice = "Run `kernelpick tune --from-traffic` on that target"
-        if all(miss.op in ops and ops[miss.op].imported for miss in result.misses):
+        if all(miss.op in ops and ops[miss.op].imported for miss in misses):
             advice = "Tune them in their engine, then run `kernelpick import`"
-        print(f"missed shapes: {len(result.misses):,}. {advice}")
+        print(f"missed shapes: {len(misses):,}. {advice}")
         grid = table("calls>", "op", "shape", "why")
-        for miss in result.misses[:top]:
+        for miss in misses[:top]:
             grid.add_row(f"{miss.calls:,}", miss.op, spell(miss.shape), miss.reason)
         console().print(grid)
     if result.unused:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from kernelpick.cli.common import console, note, table
+from kernelpick.core.baselines import baseline_of
 from kernelpick.core.trial import OUT_OF_BUDGET
 from kernelpick.core.values import spell
 
@@ -46,7 +47,8 @@ def _print_family(family: FamilyResult, several: bool) -> None:
     where = f" on {family.target}" if several else ""
     print(f"\n{family.label}{where}: {family.compiled} compiled, {family.trials} new trials")
     left = [size.tokens for size in family.sizes if size.outcome == OUT_OF_BUDGET]
-    grid = table("tokens>", "winner", "time us>", f"vs {family.baseline}>", "of floor>", "")
+    baseline = baseline_of(family.op, vars(family))
+    grid = table("tokens>", "winner", "time us>", f"vs {baseline.name}>", "of floor>", "")
     for size in (size for size in family.sizes if size.tokens not in left):
         grid.add_row(
             str(size.tokens),
@@ -58,6 +60,8 @@ def _print_family(family: FamilyResult, several: bool) -> None:
         )
     if grid.row_count:
         console().print(grid)
+        if baseline.name != family.baseline:
+            print(baseline.note)
     if left:
         print(f"tokens {', '.join(map(str, left))}: {OUT_OF_BUDGET}")
     if family.checked_against == "default":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelpick.core.choice import Choice
@@ -60,6 +60,20 @@ class Coverage:
     covered: int
     misses: Sequence[Miss]
     unused: Sequence[Unused]
+
+    @property
+    def percent(self) -> str:
+        """Rounded down, so that 100% means that nothing is missed."""
+        return f"{1000 * self.covered // self.lookups / 10 if self.lookups else 100:.1f}%"
+
+    @property
+    def missed_shapes(self) -> list[Miss]:
+        """`misses` with each shape once: the calls of all its toolchains, and the answer to the busiest."""
+        merged: dict[tuple[str, str], Miss] = {}
+        for miss in self.misses:
+            first = merged.get(key := (miss.op, spell(miss.shape)))
+            merged[key] = replace(first, calls=first.calls + miss.calls) if first else miss
+        return sorted(merged.values(), key=lambda miss: -miss.calls)
 
 
 def coverage(snapshot: Snapshot, usages: Iterable[Usage], with_unused: bool = True) -> list[Coverage]:

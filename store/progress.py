@@ -58,7 +58,10 @@ class Planned:
 
 @dataclass(frozen=True)
 class Progress:
-    """One run, with the earlier ones that it resumes: those of the same name, target and toolchain."""
+    """One run, with the earlier ones that it resumes: those of the same name, target and toolchain.
+
+    `families` leaves out what only those earlier runs tuned, since the campaign's file may have changed.
+    """
 
     id: int
     name: str
@@ -87,6 +90,7 @@ def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
     last = connection.scalar(
         sa.select(_TRIAL.created_at).filter_by(campaign_id=row["id"]).order_by(_TRIAL.id.desc()).limit(1)
     )
+    planned = _planned(connection, row)
     return Progress(
         id=row["id"],
         name=row["name"],
@@ -98,8 +102,8 @@ def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
         finished_at=row["finished_at"] and utc(row["finished_at"]),
         last_trial_at=last and utc(last),
         runs=runs,
-        families=_families(connection, runs),
-        planned=_planned(connection, row),
+        families=[each for each in _families(connection, runs) if not planned or each.subject in planned or each.new],
+        planned=planned,
     )
 
 

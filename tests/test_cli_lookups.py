@@ -1,5 +1,6 @@
 import json
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,12 @@ def test_a_file_of_the_wrong_kind_is_named_for_what_it_is(db, tmp_path):
 
 def test_ops_takes_a_name():
     assert [op["name"] for op in run_json("ops", "gemm")["ops"]] == ["gemm"]
+
+
+def test_a_tune_says_that_the_baseline_of_the_experts_is_unfused(db, capsys):
+    report = Device(tiled_op(a=[5])).tune(db, [16])
+    print_report(replace(report, families=[replace(report.families[0], op="moe_stage2", baseline="PyTorch")]))
+    assert "It is not the best public kernel" in capsys.readouterr().out
 
 
 def test_a_tune_names_what_differs_between_ranges_and_what_is_left(db, capsys):

@@ -17,11 +17,11 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks.server import TARGET, publish
+from kernelpick.core.baselines import baseline_of
 from kernelpick.core.spec import Default, VariantSpec
 from kernelpick.core.trial import Build, Trial
 from kernelpick.core.usage import Usage
 from kernelpick.core.values import Candidate, Values
-from kernelpick.service.dashboard.baselines import baseline_of
 from kernelpick.service.dashboard.campaign import html_report, markdown_report, search_of
 from kernelpick.service.dashboard.charts import Axis
 from kernelpick.service.dashboard.importance import importances
@@ -126,6 +126,28 @@ def test_the_form_explains_bad_input_and_offers_each_op_a_shape(page, tuned):
     assert page.input_value("[name=shape]") == f"tokens={MARKUP}"
 
 
+def test_the_form_opens_on_a_target_and_shape_that_have_a_winner(page, tuned):
+    for op, evidence in (("aiter.a8w8_blockscale_gemm", "imported"), ("tiled", "measured"), ("gemm", "measured")):
+        page.goto(f"{tuned[1]}/which?op={op}")
+        assert evidence in text(page, "#choice h2")
+
+
+def test_a_family_that_is_stale_for_an_engine_says_so_everywhere(page, tuned):
+    page.goto(f"{tuned[1]}/families")
+    page.select_option("[name=only]", "stale")
+    page.click("button")
+    assert (text(page, "h1"), page.locator(".tag", has_text="stale").count()) == ("Families 1", 1)
+    page.click("td a")
+    assert "Stale: measured with triton 3.6.0, not 3.9.0" in text(page)
+
+
+def test_a_target_lists_the_families_that_its_card_counts(page, tuned):
+    page.goto(tuned[1])
+    assert "1 families measured 1 families imported" in text(page)
+    page.click("text=its families")
+    assert page.locator("td a").count() == 2
+
+
 def test_campaigns_show_their_searches_and_users_text_stays_text(page, tuned):
     page.goto(f"{tuned[1]}/campaigns")
     page.click("tr:nth-child(2) a")
@@ -224,6 +246,13 @@ def reports(db):
     with Store(db) as store:
         progress = store.progress()
         return markdown_report(progress), html_report(store, progress)
+
+
+def test_a_report_leaves_out_a_family_that_the_campaign_no_longer_lists(db):
+    device = Device(tiled_op(a=[5]))
+    for width in (256, 512):
+        device.tune(db, [16], shape={"width": width})
+    assert [("width=256" in report, "width=512" in report) for report in reports(db)] == [(False, True)] * 2
 
 
 def test_reports_clip_a_slow_start_name_the_baseline_and_count_trials_as_tune_does(db):

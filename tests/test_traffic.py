@@ -1,5 +1,7 @@
 """Coverage, tuning from traffic and revalidation, on simulated devices."""
 
+from dataclasses import replace
+
 import pytest
 
 from kernelpick.core.coverage import coverage
@@ -50,6 +52,13 @@ def test_coverage_judges_by_the_snapshot_of_today():
     assert "stale" in ours.misses[2].reason
     assert [(unused.low, unused.high) for unused in ours.unused] == [(9, 16)]
     assert (other.covered, other.unused) == (0, [])
+
+
+def test_a_shape_that_two_toolchains_miss_is_shown_once():
+    usages = [missed(37, 4), replace(missed(37, 3), toolchain=Values(triton="3.9.0")), missed(9, 5)]
+    (result,) = coverage(toy.snapshot(), usages)
+    assert [(miss.shape["tokens"], miss.calls) for miss in result.missed_shapes] == [(37, 7), (9, 5)]
+    assert replace(result, lookups=10_000, covered=9999).percent == "99.9%"
 
 
 def test_misses_are_tuned_under_their_own_key_in_order_of_time_at_stake(db):

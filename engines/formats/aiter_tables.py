@@ -105,7 +105,7 @@ COLUMNS = {column for layout in LAYOUTS.values() for column in layout.columns}
 # Key columns that came later, whose default is what the earlier files meant. The others must be there.
 LATER_KEYS = {"aiter.bf16_gemm": "bpreshuffle", "aiter.a8w8_gemm": "q_dtype_w", "aiter.fmoe": "doweight_stage1"}
 
-PLAN_ADVICE = "lists shapes, and no winners. `kernelpick plan FILE` makes a campaign of it"
+PLAN_ADVICE = "lists shapes, and no winners. `kernelpick plan FILE` makes a campaign of those that have an op, if any"
 _NOT_IMPORTED = {
     "untuned": PLAN_ADVICE,
     "chunk_gdn": "is AITER's table for chunked GDN prefill, in which four sizes change from call to call, not one",

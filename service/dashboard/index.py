@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kernelpick.core.imported.answers import serves
+from kernelpick.core.lookup import is_own
 from kernelpick.core.packed import candidates_of
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
+from kernelpick.core.target import Target, parse_target
 from kernelpick.core.toolchain import differences
 from kernelpick.core.values import spell
 from kernelpick.core.winners import Promotion, Subject
@@ -30,6 +33,11 @@ class Entry:
     @property
     def winners(self) -> int:
         return len(self.promotions[0].winners)
+
+    def answers(self, asked: Target) -> bool:
+        """As the target's own: what is held for `mi355x` answers `gfx950` too."""
+        owner = self.subject.target
+        return owner == asked or (serves(owner, asked) if self.imported else is_own(asked, owner))
 
     def staleness(self, toolchains: Iterable[Mapping[str, str]]) -> str | None:
         """Why no winner here is current for one of the toolchains that engines report, or for any."""
@@ -66,11 +74,22 @@ class Index:
     def find(self, target: str, op: str, family: Mapping[str, Any]) -> Entry | None:
         return self._entries.get((target, op, spell(family)))
 
+    def answering(self, target: str) -> list[Entry]:
+        """The families that answer for a target, or all of them for an empty name."""
+        if not target:
+            return list(self._entries.values())
+        asked, found = parse_target(target), list[Entry]()
+        for entries in self.by_target.values():
+            kinds = {entry.imported: entry for entry in entries}
+            answers = {imported: entry.answers(asked) for imported, entry in kinds.items()}
+            found += (entry for entry in entries if answers[entry.imported])
+        return found
+
     def search(self, target: str, op: str, words: Sequence[str]) -> list[Entry]:
         """A word with a value, such as `n=64`, must be a whole field. Any other may be a part of one."""
         parts = [f" {word} " if word.partition("=")[2] else word for word in words]
         return [
             entry
-            for (place, name, text), entry in self._entries.items()
-            if target in ("", place) and op in ("", name) and all(part in f"{name} {text} " for part in parts)
+            for entry in self.answering(target)
+            if op in ("", entry.subject.op) and all(part in f"{entry.subject.op} {entry.text} " for part in parts)
         ]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelpick.core.coverage import Coverage, coverage
-from kernelpick.core.imported.answers import serves
-from kernelpick.core.lookup import is_own
 from kernelpick.core.target import parse_target
 from kernelpick.core.usage import Usage
 from kernelpick.core.values import Values
@@ -20,12 +18,30 @@ MAX_TARGETS = 24
 _MAX_TOOLCHAINS = 4
 
 
+class Traffic:
+    """The most called shapes, the busiest first, and the toolchains that each target reports with them."""
+
+    def __init__(self, usages: Sequence[Usage]) -> None:
+        self.usages = usages
+        reported: dict[str, dict[Values, None]] = defaultdict(dict)
+        for usage in usages:
+            reported[usage.target][usage.toolchain] = None
+        self._reported = [(parse_target(name), list(own)[:_MAX_TOOLCHAINS]) for name, own in reported.items()]
+        self._toolchains: dict[tuple[str, bool], list[Values]] = {}
+
+    def staleness(self, entry: Entry) -> str | None:
+        """Why the family is stale for some engine that it answers."""
+        if (kind := (entry.subject.target.name, entry.imported)) not in self._toolchains:
+            askers = [own for target, own in self._reported if entry.answers(target)][:MAX_TARGETS]
+            self._toolchains[kind] = list(dict.fromkeys(toolchain for own in askers for toolchain in own))
+        return entry.staleness(self._toolchains[kind])
+
+
 @dataclass(frozen=True)
 class TargetView:
-    """`owners` are the names under which its winners are held, as `mi355x` holds those for `gfx950`."""
+    """It counts the families that answer for the target, under whichever name they are held."""
 
     name: str
-    owners: Sequence[str]
     measured: int
     imported: int
     winners: int
@@ -33,35 +49,18 @@ class TargetView:
     traffic: Coverage | None
 
 
-def targets(index: Index, usages: Sequence[Usage]) -> list[TargetView]:
-    """Those that asked, the busiest first, and then the others that have winners. `usages` has the busiest first."""
-    toolchains: dict[str, dict[Values, None]] = defaultdict(dict)
-    for usage in usages:
-        toolchains[usage.target][usage.toolchain] = None
-    views, shown = [], set()
-    for traffic in coverage(index.snapshot, usages, with_unused=False)[:MAX_TARGETS]:
-        asked = parse_target(traffic.target)
-        owners = [name for name, entries in index.by_target.items() if _answers(entries, traffic.target)]
-        views.append(_view(index, asked.name, owners, list(toolchains[traffic.target])[:_MAX_TOOLCHAINS], traffic))
-        shown.add(asked.name)
-    rest = sorted(index.by_target.keys() - shown, key=lambda name: (-len(index.by_target[name]), name))
-    return views + [_view(index, name, [name], [], None) for name in rest]
+def targets(index: Index, traffic: Traffic) -> list[TargetView]:
+    """Those that asked, the busiest first, and then the others that have winners."""
+    asking = coverage(index.snapshot, traffic.usages, with_unused=False)[:MAX_TARGETS]
+    views = [_view(index, parse_target(each.target).name, traffic, each) for each in asking]
+    rest = index.by_target.keys() - {view.name for view in views}
+    ranked = sorted(rest, key=lambda name: (-len(index.by_target[name]), name))
+    return views + [_view(index, name, traffic, None) for name in ranked]
 
 
-def _answers(entries: Sequence[Entry], asked: str) -> bool:
-    return any(_is_for(entry, asked) for entry in {entry.imported: entry for entry in entries}.values())
-
-
-def _is_for(entry: Entry, asked: str) -> bool:
-    owner, target = entry.subject.target, parse_target(asked)
-    return serves(owner, target) if entry.imported else is_own(target, owner)
-
-
-def _view(
-    index: Index, name: str, owners: Sequence[str], toolchains: Sequence[Mapping[str, str]], traffic: Coverage | None
-) -> TargetView:
-    entries = [entry for owner in owners for entry in index.by_target[owner] if owner == name or _is_for(entry, name)]
+def _view(index: Index, name: str, traffic: Traffic, covered: Coverage | None) -> TargetView:
+    entries = index.answering(name)
     imported = sum(entry.imported for entry in entries)
-    stale = [(entry, cause) for entry in entries if (cause := entry.staleness(toolchains))]
+    stale = [(entry, cause) for entry in entries if (cause := traffic.staleness(entry))]
     winners = sum(entry.winners for entry in entries)
-    return TargetView(name, owners, len(entries) - imported, imported, winners, stale, traffic)
+    return TargetView(name, len(entries) - imported, imported, winners, stale, covered)

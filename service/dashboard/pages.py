@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from kernelpick.core.toolchain import differences
 from kernelpick.service.dashboard import campaign, overview, which
 from kernelpick.service.dashboard.family import Winners, winners_of
 from kernelpick.service.dashboard.index import PAGE, Index
+from kernelpick.service.dashboard.overview import Traffic
 from kernelpick.service.dashboard.rendering import render
 from kernelpick.service.dashboard.status import status_of
 from kernelpick.service.live import Live
@@ -45,7 +47,8 @@ class Pages:
     def __init__(self, live: Live, guarded: bool) -> None:
         self._live, self._guarded = live, guarded
         self._indexed: Index | None = None
-        self._targets: tuple[float, Index | None, dict[str, Any]] = (0.0, None, {})
+        self._targets: tuple[Traffic | None, Index | None, dict[str, Any]] = (None, None, {})
+        self._reported = -math.inf, Traffic([])
         self._endings: dict[int, str] = {}
 
     @property
@@ -55,6 +58,16 @@ class Pages:
             self._indexed = Index(snapshot)
         return self._indexed
 
+    @property
+    def _traffic(self) -> Traffic:
+        if time.monotonic() - self._reported[0] > _FRESH_S:
+            usages = []
+            if self._live.database_up:
+                with contextlib.suppress(KernelpickError):
+                    usages = self._live.store().busiest_usage(overview.MAX_SHAPES)
+            self._reported = time.monotonic(), Traffic(usages)
+        return self._reported[1]
+
     def _render(self, page: str, **context: Any) -> str:
         live = self._live
         return render(f"{page}.html", page=page, digest=live.answers.snapshot.digest, up=live.database_up, **context)
@@ -63,31 +76,34 @@ class Pages:
         return self._render("problem", message=message)
 
     def overview(self, query: Query, base_url: str) -> str:
-        (made_at, indexed, context), index = self._targets, self._index
-        if indexed is not index or time.monotonic() - made_at > _FRESH_S:
-            usages, latest, since = [], None, None
+        (judged, indexed, context), index, traffic = self._targets, self._index, self._traffic
+        if indexed is not index or judged is not traffic:
+            latest, since = None, None
             if self._live.database_up:
                 with contextlib.suppress(KernelpickError):
                     store = self._live.store()
-                    usages, latest = store.busiest_usage(overview.MAX_SHAPES), store.progress()
+                    latest = store.progress()
                     since = store.history()[-1]
             context = {
-                "targets": overview.targets(index, usages),
-                "limit": overview.MAX_SHAPES if len(usages) == overview.MAX_SHAPES else None,
+                "targets": overview.targets(index, traffic),
+                "limit": overview.MAX_SHAPES if len(traffic.usages) == overview.MAX_SHAPES else None,
                 "latest": latest and (latest, status_of(latest)),
                 "since": since,
             }
-            self._targets = time.monotonic(), index, context
+            self._targets = traffic, index, context
         return self._render("overview", base_url=base_url, **context)
 
     def families(self, query: Query, base_url: str) -> str:
-        asked, index = {name: query.get(name, "").strip() for name in ("target", "op", "q")}, self._index
-        found = index.search(asked["target"], asked["op"], asked["q"].split()[:16])
+        asked, index = {name: query.get(name, "").strip() for name in ("target", "op", "q", "only")}, self._index
+        found, staleness = index.search(asked["target"], asked["op"], asked["q"].split()[:16]), self._traffic.staleness
+        if asked["only"] == "stale":
+            found = list(filter(staleness, found))
         last = max(1, -(len(found) // -PAGE))
         number = min(max(_number(query, "page", 1), 1), last)
         return self._render(
             "families", asked=asked, total=len(found), entries=found[(number - 1) * PAGE : number * PAGE],
-            number=number, last=last, targets=list(index.by_target), ops=sorted(index.snapshot.ops),
+            number=number, last=last, ops=sorted(index.snapshot.ops), staleness=staleness,
+            targets=dict.fromkeys(filter(None, [*index.by_target, asked["target"]])),
         )  # fmt: skip
 
     def family(self, query: Query, base_url: str) -> str:
@@ -107,7 +123,7 @@ class Pages:
                 views.append(
                     winners_of(promotion, spec, self._live.store().results(promotion.subject) if recorded else [])
                 )
-        return self._render("family", entry=entry, spec=spec, views=views)
+        return self._render("family", entry=entry, spec=spec, views=views, stale=self._traffic.staleness(entry))
 
     def campaigns(self, query: Query, base_url: str) -> str:
         """An ended run is judged once. Those that there is no time for show the store's word until the next visit."""
@@ -154,14 +170,14 @@ class Pages:
         ops = index.snapshot.ops
         asked = {name: query.get(name, "").strip() for name in ("op", "target", "shape", "toolchain")}
         asked["op"] = asked["op"] or "router_projection"
-        asked["target"] = asked["target"] or next(iter(index.by_target), "gfx950")
+        asked["target"] = asked["target"] or which.example_target(index, asked["op"])
         spec = ops.get(asked["op"])
         # A shape that was left from another op gives way to this one's example.
         last_op, _, last_shape = query.get("was", "").partition(" ")
         is_left_over = last_op != asked["op"] and last_shape == asked["shape"]
-        if spec and (is_left_over or not asked["shape"]):
-            asked["shape"] = which.example(index.snapshot, spec)
         try:
+            if spec and (is_left_over or not asked["shape"]):
+                asked["shape"] = which.example_shape(index, spec, asked["target"])
             answer = which.explain(index, **asked, base_url=base_url, guarded=self._guarded)
         except InputError as refusal:
             error = str(refusal)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
@@ -12,7 +13,6 @@ from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError, show
 from kernelpick.core.fields import family_of
 from kernelpick.core.lookup import lookup
-from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec, find_op
 from kernelpick.core.target import parse_target
 from kernelpick.core.toolchain import parse_toolchain
@@ -34,11 +34,18 @@ class Explained:
     family: Entry | None
 
 
-def example(snapshot: Snapshot, spec: OpSpec) -> str:
-    """A shape to start from: a tuned one, if there is any."""
-    tuned = next((p.subject.family for p in snapshot.promotions if p.subject.op == spec.name), None)
-    shape = {"tokens": 1, **tuned} if tuned is not None else next(iter(spec.examples), {"tokens": 1})
-    return spell(shape)
+def example_target(index: Index, op: str) -> str:
+    """The one with the most families of the op."""
+    counts = Counter(entry.subject.target.name for entry in index.search("", op, ()))
+    return max(counts, key=counts.__getitem__, default="gfx950")
+
+
+def example_shape(index: Index, spec: OpSpec, target: str) -> str:
+    """One that has a winner on the target, or else on another, if there is any."""
+    for entry in (*index.search(target, spec.name, ()), *index.search("", spec.name, ())):
+        for winner in entry.promotions[0].winners:
+            return spell({"tokens": winner.low, **entry.subject.family})
+    return spell(next(iter(spec.examples), {"tokens": 1}))
 
 
 def explain(index: Index, op: str, target: str, shape: str, toolchain: str, base_url: str, guarded: bool) -> Explained:

@@ -15,6 +15,7 @@ class Baseline(NamedTuple):
 
 
 def baseline_of(op: str, result: Mapping[str, Any] | None) -> Baseline:
+    """`result` is a family's, as a campaign records it."""
     name = (result or {}).get("baseline", "PyTorch")
     if name == "PyTorch" and op in _MXFP4_EXPERTS:
         return Baseline(
