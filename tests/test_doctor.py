@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from kernelpick.cli.diagnosis import Facts, diagnose
-from kernelpick.kernels.registry import find_ops
+from kernelpick.kernels.registry import builtin_ops
 from tests.harness import run, run_json
 
 HEALTHY = Facts(
@@ -78,12 +78,12 @@ def test_doctor_reports_this_machine():
 def test_selftest_checks_or_accounts_for_every_variant(device, tmp_path):
     run("selftest", "-o", tmp_path / "report.json", "--samples", 1, "--devices", "cpu" if device == "cpu" else 0)
     report = json.loads((tmp_path / "report.json").read_text())
-    ops = find_ops(())  # With vLLM's, where that is installed.
-    variants = {(op.name, name) for op in ops.values() for name in op.runs}
-    assert {(check["op"], check["variant"]) for check in report["checks"]} == variants
-    passed = {(check["op"], check["variant"]) for check in report["checks"] if check["status"] == "ok"}
-    compiled = {(op, name) for op, name in variants if ops[op].spec.variants[name].compiles}
-    peers = {(op.name, variant.name) for op in ops.values() for variant in op.variants if variant.needs}
+    variants = {(op.name, name) for op in builtin_ops().values() for name in op.runs}
+    checks = [check for check in report["checks"] if check["op"] != "vllm.triton_moe"]  # It comes with vLLM.
+    assert {(check["op"], check["variant"]) for check in checks} == variants
+    passed = {(check["op"], check["variant"]) for check in checks if check["status"] == "ok"}
+    compiled = {(op, name) for op, name in variants if builtin_ops()[op].spec.variants[name].compiles}
+    peers = {(op.name, variant.name) for op in builtin_ops().values() for variant in op.variants if variant.needs}
     assert passed - peers == (variants if device == "cuda" else variants - compiled) - peers
     assert report["passed"]
     assert report["machine"]["torch"]
