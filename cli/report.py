@@ -67,7 +67,7 @@ def report(
     if as_json:
         targets = [
             asdict(replace(result, misses=result.misses[:top], unused=result.unused[:top]))
-            | {"coverage": _share(result), "miss_count": len(result.misses), "unused_count": len(result.unused)}
+            | {"coverage": result.share, "miss_count": len(result.misses), "unused_count": len(result.unused)}
             for result in results
         ]
         print_json(
@@ -108,10 +108,6 @@ def _report_campaign(name: str | None, html: Path | None, markdown: bool, db: st
         print(tables.rstrip())
     if html and not as_json:
         note(f"wrote the result of {progress.name} to {html}")
-
-
-def _share(result: Coverage) -> float:
-    return result.covered / result.lookups if result.lookups else 1.0
 
 
 def _print_target(result: Coverage, top: int, ops: Mapping[str, OpSpec]) -> None:

@@ -62,6 +62,10 @@ class Coverage:
     unused: Sequence[Unused]
 
     @property
+    def share(self) -> float:
+        return self.covered / self.lookups if self.lookups else 1.0
+
+    @property
     def percent(self) -> str:
         """Rounded down, so that 100% means that nothing is missed."""
         return f"{1000 * self.covered // self.lookups / 10 if self.lookups else 100:.1f}%"

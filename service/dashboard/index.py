@@ -76,14 +76,8 @@ class Index:
 
     def answering(self, target: str) -> list[Entry]:
         """The families that answer for a target, or all of them for an empty name."""
-        if not target:
-            return list(self._entries.values())
-        asked, found = parse_target(target), list[Entry]()
-        for entries in self.by_target.values():
-            kinds = {entry.imported: entry for entry in entries}
-            answers = {imported: entry.answers(asked) for imported, entry in kinds.items()}
-            found += (entry for entry in entries if answers[entry.imported])
-        return found
+        asked = parse_target(target) if target else None
+        return [entry for entry in self._entries.values() if asked is None or entry.answers(asked)]
 
     def search(self, target: str, op: str, words: Sequence[str]) -> list[Entry]:
         """A word with a value, such as `n=64`, must be a whole field. Any other may be a part of one."""
