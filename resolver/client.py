@@ -284,8 +284,10 @@ class Resolver:
             self._tally.forget()
 
     def _last(self) -> None:
-        if (server := self._source.server) and not self._reporting.locked():
+        # The polling thread dies with the process, and would take the counts that it is sending with it.
+        if (server := self._source.server) and self._reporting.acquire(timeout=_LAST_REPORT_S):
             server.timeout_s = min(server.timeout_s, _LAST_REPORT_S)
+            self._reporting.release()
             with contextlib.suppress(ServerError):
                 self.flush()
 

@@ -262,6 +262,38 @@ resolver.close()
     assert totals(mock) == {1: (6, 0)}
 
 
+@pytest.mark.parametrize(("reply_s", "patience_s", "sent"), [(0.5, 30, {1: (6, 0)}), (600, 0.1, {})])
+def test_exit_waits_a_limited_time_for_a_report_under_way(mock, reply_s, patience_s, sent):
+    script = f"""
+from kernelpick.resolver import Resolver, client
+client._LAST_REPORT_S = {patience_s}
+resolver = Resolver({mock.url!r}, poll_s=0.01, timeout_s=600)
+for _ in range(5):
+    resolver.resolve("toy", **{ASKED})
+input()
+resolver.resolve("toy", **{ASKED})
+"""
+    under_way, over = threading.Event(), threading.Event()
+
+    def fail_one_report_slowly(handler):
+        if handler.command == "GET":
+            return handler.reply(200, OLD.to_json().encode())
+        mock.misbehave = None
+        under_way.set()
+        over.wait(reply_s)
+        return handler.reply(500, b"")
+
+    mock.misbehave = fail_one_report_slowly
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
+        try:
+            assert under_way.wait(60)
+            process.communicate(b"\n", timeout=60)
+        finally:
+            over.set()
+            process.kill()
+    assert (process.returncode, totals(mock)) == (0, sent)
+
+
 def test_a_dropped_resolver_leaves_no_thread(mock):
     before = set(threading.enumerate())
     resolver = Resolver(mock.url, poll_s=0.01)
