@@ -10,8 +10,8 @@ from typing import Any
 from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError
 from kernelpick.core.fields import family_of
-from kernelpick.core.imported.answers import serves, table_for, winner_at
-from kernelpick.core.lookup import is_own, lookup
+from kernelpick.core.imported.answers import table_for, winner_at
+from kernelpick.core.lookup import is_held_for, lookup
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import find_op
 from kernelpick.core.target import parse_target
@@ -107,15 +107,11 @@ def coverage(snapshot: Snapshot, usages: Iterable[Usage], with_unused: bool = Tr
     imported = {name for name, spec in snapshot.ops.items() if spec.imported}
     for name, own in by_target.items():
         lookups, target = sum(usage.hits + usage.misses for usage in own), parse_target(name)
-        asked = {usage.op for usage in own}
+        unasked = imported - {usage.op for usage in own}
         unused = [
             Unused(p.subject.op, p.subject.family, p.subject.target.name, w.low, w.high, w.candidate.variant)
             for p in (snapshot.promotions if with_unused else ())
-            if (
-                p.subject.op in asked and serves(p.subject.target, target)
-                if p.subject.op in imported
-                else is_own(target, p.subject.target)
-            )
+            if p.subject.op not in unasked and is_held_for(target, p.subject.target, p.subject.op in imported)
             for w in p.winners
             if id(w) not in used
         ]

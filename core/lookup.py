@@ -116,6 +116,11 @@ def is_own(asked: Target, owner: Target) -> bool:
     return asked == owner
 
 
+def is_held_for(asked: Target, owner: Target, imported: bool) -> bool:
+    """As `is_own`, but an imported op's tables go by the rule of the engine that reads them."""
+    return answers.serves(owner, asked) if imported else is_own(asked, owner)
+
+
 def _offers(
     snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, tokens: int, toolchain: Mapping[str, str]
 ) -> Iterator[_Offer]:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpick.core.imported.answers import serves
-from kernelpick.core.lookup import is_own
+from kernelpick.core.lookup import is_held_for
 from kernelpick.core.packed import candidates_of
 from kernelpick.core.snapshot import Snapshot
 from kernelpick.core.spec import OpSpec
@@ -37,7 +36,7 @@ class Entry:
     def answers(self, asked: Target) -> bool:
         """As the target's own: what is held for `mi355x` answers `gfx950` too."""
         owner = self.subject.target
-        return owner == asked or (serves(owner, asked) if self.imported else is_own(asked, owner))
+        return owner == asked or is_held_for(asked, owner, self.imported)
 
     def staleness(self, toolchains: Iterable[Mapping[str, str]]) -> str | None:
         """Why no winner here is current for one of the toolchains that engines report, or for any."""
