@@ -42,7 +42,7 @@ def example_target(index: Index, op: str) -> str:
 
 def example_shape(index: Index, spec: OpSpec, target: str) -> str:
     """One that has a winner on the target, or else on another, if there is any."""
-    for entry in (*index.search(target, spec.name, ()), *index.search("", spec.name, ())):
+    for entry in (entry for place in (target, "") for entry in index.search(place, spec.name, ())):
         for winner in entry.promotions[0].winners:
             return spell({"tokens": winner.low, **entry.subject.family})
     return spell(next(iter(spec.examples), {"tokens": 1}))
