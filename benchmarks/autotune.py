@@ -21,12 +21,12 @@ from benchmarks.goals import Goals
 from benchmarks.judge import require_gpu
 from kernelpick import kernels
 from kernelpick.core.values import Candidate
-from kernelpick.kernels import hardware
-from kernelpick.kernels.matmul.device import matmul_tiles
 from kernelpick.kernels.ops.gemm import OP
-from kernelpick.tuner.builder import core_count
-from kernelpick.tuner.plan import FamilyPlan
-from kernelpick.tuner.space import FamilySpace
+from kernelpick.kernels.runtime import hardware
+from kernelpick.kernels.shared.matmul.device import matmul_tiles
+from kernelpick.tuner.campaign.plan import FamilyPlan
+from kernelpick.tuner.executors.builder import core_count
+from kernelpick.tuner.search.space import FamilySpace
 
 TOKENS = [16, 64, 256, 1024]
 SPACE = {

@@ -11,8 +11,8 @@ import httpx
 
 from benchmarks.goals import Goals
 from benchmarks.server import OP, TARGET, WINNERS_PER_FAMILY, publish, started
-from kernelpick.core.snapshot import shipped
-from kernelpick.core.usage import Usage
+from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.usage.counts import Usage
 from kernelpick.core.values import Values, canonical_json
 from kernelpick.service.dashboard.rendering import link
 from kernelpick.store import Store

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from kernelpick.core.values import spell
-from kernelpick.kernels import Tolerance, hardware
+from kernelpick.kernels import Tolerance
+from kernelpick.kernels.runtime import hardware
 
 Name = TypeVar("Name", bound=Hashable)
 Turn = TypeVar("Turn")

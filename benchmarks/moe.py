@@ -21,8 +21,8 @@ from benchmarks.goals import Goals
 from benchmarks.judge import check, cold_count, require_gpu, side_by_side
 from kernelpick import kernels
 from kernelpick.kernels import Mxfp4Weights, Tolerance
-from kernelpick.kernels.activation import activate
-from kernelpick.tuner.worker import floor
+from kernelpick.kernels.shared.activation import activate
+from kernelpick.tuner.child import floor
 
 EXPERTS, TOP_K = 128, 4
 DECODE, PREFILL = [2**power for power in range(8)], [1024, 4096]

@@ -17,10 +17,10 @@ from benchmarks import gemm_family
 from benchmarks.gemm_family import FAMILY, candidate_of
 from benchmarks.goals import Goals
 from benchmarks.judge import require_gpu
-from kernelpick.core.lookup import lookup
+from kernelpick.core.lookup.choose import lookup
 from kernelpick.core.values import Candidate
-from kernelpick.kernels import hardware
 from kernelpick.kernels.ops.gemm import OP
+from kernelpick.kernels.runtime import hardware
 from kernelpick.store import Store
 
 LISTED = [1, 16, 32, 64, 128, 256, 512, 1024]

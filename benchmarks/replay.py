@@ -23,9 +23,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.goals import Goals
-from kernelpick.tuner.campaign import SamplerName
-from kernelpick.tuner.proposer import Proposer
-from kernelpick.tuner.space import Space, ordered
+from kernelpick.tuner.campaign.definition import SamplerName
+from kernelpick.tuner.search.proposer import Proposer
+from kernelpick.tuner.search.space import Space, ordered
 
 MAX_ROWS = 2_000_000
 # Proposals are timed on tables of more rows than this, and also after this many results told at once.

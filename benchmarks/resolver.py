@@ -18,10 +18,10 @@ import timeit
 from pathlib import Path
 
 from benchmarks.goals import Goals
-from kernelpick.core.snapshot import Snapshot, shipped
-from kernelpick.core.target import parse_target
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.values import Values
-from kernelpick.core.winners import Promotion, Subject, Winner
 from kernelpick.resolver import Resolver
 
 RANGES = ((1, 8), (9, 64), (65, 512), (513, 4096))

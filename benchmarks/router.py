@@ -15,7 +15,7 @@ from benchmarks.goals import Goals
 from benchmarks.judge import cold_copies, require_gpu, side_by_side
 from kernelpick import kernels
 from kernelpick.kernels.ops.router_projection import OP
-from kernelpick.tuner.worker import floor
+from kernelpick.tuner.child import floor
 
 TOKENS = (1, 2, 3, 4, 8, 12, 16, 25, 32, 64, 100, 128, 200, 256, 300, 500, 777, 1500, 4096, 8000)
 KIMI_K3 = (7168, 896)

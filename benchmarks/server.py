@@ -27,10 +27,10 @@ from pathlib import Path
 from fastapi import FastAPI, Response
 
 from benchmarks.goals import Goals
-from kernelpick.core.snapshot import shipped
-from kernelpick.core.target import parse_target
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.values import Values
-from kernelpick.core.winners import Promotion, Subject, Winner
 from kernelpick.service.server import listen
 from kernelpick.service.worker import uvicorn_server
 from kernelpick.store import Store

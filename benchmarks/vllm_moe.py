@@ -24,18 +24,18 @@ import yaml
 
 from benchmarks.goals import Goals
 from benchmarks.judge import check, cold_count, require_gpu, side_by_side
-from kernelpick.core.lookup import lookup
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.target import Target
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.lookup.choose import lookup
+from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.values import Values, spell
-from kernelpick.engines.vllm_moe import problem
-from kernelpick.engines.vllm_moe.definition import make_op
-from kernelpick.engines.vllm_moe.excerpt import installed
-from kernelpick.engines.vllm_moe.fields import NAME, TOKENS
-from kernelpick.engines.vllm_moe.files import tuned_files
-from kernelpick.engines.vllm_moe.launch import launcher, this_device
-from kernelpick.engines.vllm_moe.loader import Config, Loader
-from kernelpick.engines.vllm_moe.stand_ins import Platform
+from kernelpick.engines.vllm.triton_moe import problem
+from kernelpick.engines.vllm.triton_moe.definition import make_op
+from kernelpick.engines.vllm.triton_moe.excerpt import installed
+from kernelpick.engines.vllm.triton_moe.fields import NAME, TOKENS
+from kernelpick.engines.vllm.triton_moe.files import tuned_files
+from kernelpick.engines.vllm.triton_moe.launch import launcher, this_device
+from kernelpick.engines.vllm.triton_moe.loader import Config, Loader
+from kernelpick.engines.vllm.triton_moe.stand_ins import Platform
 from kernelpick.kernels import Inputs, Op
 from kernelpick.store import Store
 
@@ -44,7 +44,7 @@ FAMILIES = {
     # Qwen3-Next-80B over two ranks.
     "fp8": {"model_dim": 2048, "inter_dim": 256, "experts": 512, "top_k": 10, "dtype": "fp8_block"},
 }
-OP_MODULE = "kernelpick.engines.vllm_moe.op"
+OP_MODULE = "kernelpick.engines.vllm.triton_moe.op"
 LIMIT_S = 180
 ROUTINGS = 8
 SEED = 1000  # The tuner times on seed 0.

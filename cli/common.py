@@ -13,7 +13,7 @@ import typer
 from kernelpick.core.errors import InputError, KernelpickError, show
 from kernelpick.core.files import write_whole
 from kernelpick.core.settings import Settings
-from kernelpick.core.snapshot import Snapshot, shipped
+from kernelpick.core.snapshot.document import Snapshot, shipped
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -11,10 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kernelpick.core import visibility
-from kernelpick.core.identity import identify, last_level_cache_bytes
-from kernelpick.core.needs import missing
-from kernelpick.core.target import parse_target
+from kernelpick.core.hardware import visibility
+from kernelpick.core.hardware.identity import identify, last_level_cache_bytes
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.spec.needs import missing
 
 _ROCM_TORCH = "use a rocm/pytorch image, or torch from https://download.pytorch.org/whl/ for your ROCm version"
 _VARIABLES = (visibility.ROCR, visibility.HIP, visibility.CUDA, "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET")
@@ -107,7 +107,7 @@ def left_out(targets: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _describe(index: int) -> dict[str, Any]:
-    from kernelpick.kernels import hardware
+    from kernelpick.kernels.runtime import hardware
 
     device = hardware.properties_of(index)
     return {

@@ -60,7 +60,7 @@ def selftest(
 ) -> None:
     """Check every op's variants against its reference. It runs on each chosen device, and writes a report."""
     require("tuner")
-    from kernelpick.tuner import selftest as checker
+    from kernelpick.tuner.workflows import selftest as checker
 
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise InputError(f"cannot write {output}: name a file in an existing folder with -o")

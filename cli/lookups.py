@@ -8,10 +8,10 @@ import typer
 
 from kernelpick.cli.common import Db, Json, live_snapshot, pairs, print_json
 from kernelpick.core.errors import InputError
-from kernelpick.core.lookup import lookup
-from kernelpick.core.spec import OpSpec, find_op
-from kernelpick.core.target import parse_target
-from kernelpick.core.toolchain import parse_toolchain
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.hardware.toolchain import parse_toolchain
+from kernelpick.core.lookup.choose import lookup
+from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.values import spell
 from kernelpick.resolver import sources
 

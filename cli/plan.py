@@ -43,8 +43,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Write a campaign for a model. It also takes the shapes that AITER or TunableOp recorded, and needs no GPU."""
-    from kernelpick.engines.plan.files import plan_files, source_file
-    from kernelpick.engines.plan.options import DTYPES, MAX_TOKENS, Options
+    from kernelpick.engines.files import plan_files, source_file
+    from kernelpick.engines.planner.options import DTYPES, MAX_TOKENS, Options
 
     dtype, engine = dtype and DTYPES.get(dtype.lower(), dtype.lower()), engine and engine.lower()
     for name, value, valid in (("--dtype", dtype, ("bf16", "fp16")), ("--engine", engine, ("vllm",))):

@@ -23,14 +23,14 @@ from kernelpick.cli.common import (
 )
 from kernelpick.cli.snapshots import existing_store
 from kernelpick.core.errors import InputError, unknown
-from kernelpick.core.lookup import is_own
-from kernelpick.core.snapshot import shipped
-from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import parse_target
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.lookup.choose import is_own
+from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
-    from kernelpick.core.coverage import Coverage
+    from kernelpick.core.usage.coverage import Coverage
 
 
 def report(
@@ -54,7 +54,7 @@ def report(
         raise InputError("--campaign goes with --html FILE or --markdown")
     only = parse_target(target) if target is not None else None
     require("store")
-    from kernelpick.core.coverage import coverage
+    from kernelpick.core.usage.coverage import coverage
     from kernelpick.store import Store
 
     snapshot, usages, is_behind = shipped(), [], False

@@ -12,8 +12,8 @@ from kernelpick.cli.common import Db, Json, Modules, console, database, note, pr
 from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune import Budget, CampaignFile, read_campaign
 from kernelpick.core.errors import InputError
-from kernelpick.core.needs import missing
-from kernelpick.core.target import parse_target
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.spec.needs import missing
 from kernelpick.core.values import spell
 
 _SHOWN = 40
@@ -37,9 +37,9 @@ def screen(
     """Compile a campaign's candidates without a GPU. It records what they need; run it again to go on."""
     require("tuner")
     from kernelpick.store import Store
-    from kernelpick.tuner import screening
-    from kernelpick.tuner.peers import installed_only
-    from kernelpick.tuner.plan import plan_families
+    from kernelpick.tuner.campaign.plan import plan_families
+    from kernelpick.tuner.family.peers import installed_only
+    from kernelpick.tuner.workflows import screening
 
     gpu, campaign = parse_target(target), read_campaign(campaign_file, budget)
     with screening.screener(gpu, modules or (), campaign.timeout_s) as tools:
@@ -91,7 +91,7 @@ def screen(
 
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:
-    from kernelpick.tuner.screening import FIGURES
+    from kernelpick.tuner.workflows.screening import FIGURES
 
     for (op, family), group in itertools.groupby(rows, lambda row: (row["op"], row["family"])):
         members = list(group)

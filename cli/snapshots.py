@@ -12,8 +12,8 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.settings import Settings
 
 if TYPE_CHECKING:
-    from kernelpick.core.diff import Diff
-    from kernelpick.core.snapshot import Snapshot
+    from kernelpick.core.lookup.diff import Diff
+    from kernelpick.core.snapshot.document import Snapshot
     from kernelpick.store import Store
 
 app = typer.Typer(help="Work with snapshots.", no_args_is_help=True, rich_markup_mode=None)
@@ -66,7 +66,7 @@ def diff(
 ) -> None:
     """Show each range of tokens that changed, with its gain."""
     with existing_store(db) as store:
-        from kernelpick.core.diff import diff as compare
+        from kernelpick.core.lookup.diff import diff as compare
         from kernelpick.store import history
 
         entries = store.history()
@@ -87,7 +87,7 @@ def _load(store: Store, digest: str) -> Snapshot:
 
 
 def _print_diff(result: Diff) -> None:
-    from kernelpick.core.diff import describe
+    from kernelpick.core.lookup.diff import describe
 
     screen = console()
     screen.print(f"{result.old[:12]} -> {result.new[:12]}" + ("" if result.changes or result.notes else ": no change"))

@@ -21,7 +21,7 @@ from kernelpick.cli.common import (
 )
 from kernelpick.cli.snapshots import existing_store
 from kernelpick.core.errors import InputError
-from kernelpick.core.target import Target, parse_target
+from kernelpick.core.hardware.target import Target, parse_target
 
 
 class Format(enum.StrEnum):
@@ -82,7 +82,9 @@ def export(
 
 
 def _engine_files(kind: Format, target: Target | None, db: str | None) -> tuple[dict[str, str], list[str]]:
-    from kernelpick.engines.formats import aiter, sglang, vllm
+    from kernelpick.engines import sglang
+    from kernelpick.engines.aiter import export as aiter
+    from kernelpick.engines.vllm import config_files as vllm
 
     notes: list[str] = []
     if kind is Format.AITER:
@@ -92,7 +94,7 @@ def _engine_files(kind: Format, target: Target | None, db: str | None) -> tuple[
     elif kind is Format.SGLANG:
         files = sglang.snapshot_files(live_snapshot(db), target)
     else:
-        from kernelpick.engines.vllm_moe.files import tuned_files
+        from kernelpick.engines.vllm.triton_moe.files import tuned_files
 
         snapshot = live_snapshot(db)
         files = vllm.snapshot_files(snapshot, target, every_name=target is not None)
@@ -140,9 +142,9 @@ def import_files(
     """Add results from files to the database, and publish. If a file that you name is refused, nothing is added."""
     given = None if target is None else parse_target(target)
     require("store")
-    from kernelpick.core.imported.rows import OUTCOMES
-    from kernelpick.engines.formats.summary import remarks, summary
-    from kernelpick.engines.formats.survey import survey
+    from kernelpick.core.snapshot.imported.rows import OUTCOMES
+    from kernelpick.engines.summary import remarks, summary
+    from kernelpick.engines.survey import survey
     from kernelpick.store import Store
 
     found = survey(paths, given)

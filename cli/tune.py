@@ -19,8 +19,8 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
-    from kernelpick.tuner.campaign import Campaign
-    from kernelpick.tuner.traffic import Round
+    from kernelpick.tuner.campaign.definition import Campaign
+    from kernelpick.tuner.workflows.traffic import Round
 
 _CAMPAIGN_HELP = "A YAML file, or the name of a shipped campaign such as quickstart."
 CampaignFile = Annotated[str, typer.Argument(metavar="CAMPAIGN", help=_CAMPAIGN_HELP)]
@@ -32,7 +32,7 @@ _MAX_LISTED = 20
 
 
 def _seconds(budget: str) -> float:
-    from kernelpick.tuner.campaign import parse_duration
+    from kernelpick.tuner.campaign.definition import parse_duration
 
     try:
         return parse_duration(budget)
@@ -41,7 +41,7 @@ def _seconds(budget: str) -> float:
 
 
 def read_campaign(file: str, budget: str | None) -> Campaign:
-    from kernelpick.tuner.campaign import Campaign
+    from kernelpick.tuner.campaign.definition import Campaign
 
     campaign = Campaign.from_file(file)
     return campaign if budget is None else campaign.model_copy(update={"budget": _seconds(budget)})
@@ -50,7 +50,7 @@ def read_campaign(file: str, budget: str | None) -> Campaign:
 @contextlib.contextmanager
 def _tuning(ray: str | None, until_stopped: bool = False) -> Iterator[Any]:
     """Gives the function that shows progress. SIGTERM ends the work as Ctrl-C does."""
-    from kernelpick.tuner.process import warm_up
+    from kernelpick.tuner.executors.process import warm_up
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -58,7 +58,7 @@ def _tuning(ray: str | None, until_stopped: bool = False) -> Iterator[Any]:
             warm_up()
         # These load while the workers' server imports torch.
         from kernelpick.store import migrate  # noqa: F401
-        from kernelpick.tuner import tuning  # noqa: F401
+        from kernelpick.tuner.workflows import tuning  # noqa: F401
 
         gc.freeze()  # Or each full collection, and the exit, would walk all that was imported.
         with progress_bar() as show:
@@ -107,7 +107,7 @@ def tune(
     if campaign_file is None:
         limits: dict[str, Any] = {"budget_s": _seconds(budget or "5m"), "max_bytes": max_gib and int(max_gib * 2**30)}
         with _tuning(ray, until_stopped=watch) as progress:
-            from kernelpick.tuner import traffic
+            from kernelpick.tuner.workflows import traffic
 
             rounds = traffic.tune_from_traffic(
                 database(db), watch=watch, dry_run=dry_run, max_tokens=max_tokens or traffic.MAX_TOKENS,
@@ -122,7 +122,7 @@ def tune(
 
     campaign = read_campaign(campaign_file, budget)
     with _tuning(ray) as progress:
-        from kernelpick.tuner import preview, tuning
+        from kernelpick.tuner.workflows import preview, tuning
 
         if dry_run:
             work = preview.preview(campaign, database(db), modules or (), devices, retry_failed, ray)
@@ -153,7 +153,7 @@ def revalidate(
     require("tuner")
     budget_s = _seconds(budget)
     with _tuning(ray) as progress:
-        from kernelpick.tuner import revalidation
+        from kernelpick.tuner.workflows import revalidation
 
         result = revalidation.revalidate(
             database(db), ops=ops or (), budget_s=budget_s, dry_run=dry_run, modules=modules or (), devices=devices,

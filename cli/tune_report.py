@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from kernelpick.cli.common import console, note, table
-from kernelpick.core.baselines import baseline_of
-from kernelpick.core.trial import OUT_OF_BUDGET
+from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
+from kernelpick.core.spec.baselines import baseline_of
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
-    from kernelpick.tuner.report import FamilyResult, TuneReport
+    from kernelpick.tuner.promotion.report import FamilyResult, TuneReport
 
 
 def exit_on_problems(report: TuneReport | None) -> None:

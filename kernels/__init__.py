@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernelpick.core.fields import Field
-from kernelpick.core.spec import Default, Param
-from kernelpick.kernels.dispatch import report_step, use_resolver
-from kernelpick.kernels.hardware import target_name
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import device_function, kernel, workspace
-from kernelpick.kernels.op import Op, Variant
+from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.op import Default, Param
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import device_function, kernel, workspace
+from kernelpick.kernels.authoring.op import Op, Variant
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.registry import builtin_exports as _builtin_exports
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.updates import adopt_update, prepare_update, staged_update
-from kernelpick.kernels.warming import warm_up
+from kernelpick.kernels.runtime.dispatch import report_step, use_resolver
+from kernelpick.kernels.runtime.hardware import target_name
+from kernelpick.kernels.runtime.updates import adopt_update, prepare_update, staged_update
+from kernelpick.kernels.runtime.warming import warm_up
 
 __all__ = [
     "Default",

@@ -14,7 +14,7 @@ from typing import Any
 
 from kernelpick.core.errors import InputError
 from kernelpick.kernels import ops
-from kernelpick.kernels.op import Op
+from kernelpick.kernels.authoring.op import Op
 
 ENTRY_POINTS = "kernelpick.ops"
 

@@ -1,7 +1,7 @@
 """The client that inference engines embed."""
 
 from kernelpick.core import Choice, InputError, UnknownOpError
-from kernelpick.core.family_choice import FamilyChoice
+from kernelpick.core.lookup.family_choice import FamilyChoice
 from kernelpick.resolver.client import Resolver
 from kernelpick.resolver.sources import PinError
 

@@ -12,17 +12,17 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
-from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.family_choice import FamilyChoice, lookup_family
-from kernelpick.core.fields import MAX_SIZE
-from kernelpick.core.lookup import lookup
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.hardware.toolchain import parse_toolchain
+from kernelpick.core.lookup.choice import Choice
+from kernelpick.core.lookup.choose import lookup
+from kernelpick.core.lookup.family_choice import FamilyChoice, lookup_family
 from kernelpick.core.settings import Settings
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.spec import OpSpec, find_op
-from kernelpick.core.target import parse_target
-from kernelpick.core.toolchain import parse_toolchain
-from kernelpick.core.usage import is_hit
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.spec.fields import MAX_SIZE
+from kernelpick.core.spec.op import OpSpec, find_op
+from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Values
 from kernelpick.resolver.background import Background
 from kernelpick.resolver.remote import ServerError

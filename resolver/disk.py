@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.files import write_whole
-from kernelpick.core.snapshot import Snapshot
+from kernelpick.core.snapshot.document import Snapshot
 
 LIVE = "live"
 _MAX_FILES = 8

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from kernelpick.core.errors import InputError, KernelpickError, show
-from kernelpick.core.snapshot import MAX_BYTES, Snapshot
-from kernelpick.core.usage import Usage
+from kernelpick.core.snapshot.document import MAX_BYTES, Snapshot
+from kernelpick.core.usage.counts import Usage
 from kernelpick.core.values import spell
 
 _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")

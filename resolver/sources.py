@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from kernelpick.core.errors import InputError, KernelpickError, show
 from kernelpick.core.settings import Settings
-from kernelpick.core.snapshot import Snapshot, shipped
-from kernelpick.core.usage import Usage
+from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.core.usage.counts import Usage
 from kernelpick.resolver.disk import LIVE, DiskCache
 from kernelpick.resolver.remote import Server, ServerError, without_secrets
 

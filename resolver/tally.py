@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kernelpick.core.usage import MAX_COUNT, MAX_REPORTED, Usage
+from kernelpick.core.usage.counts import MAX_COUNT, MAX_REPORTED, Usage
 from kernelpick.core.values import Values
 
 MAX_STEP_SIZES = 4096

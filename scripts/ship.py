@@ -13,12 +13,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelpick.core.snapshot import Snapshot, shipped
-from kernelpick.core.target import parse_target
-from kernelpick.core.winners import CompiledDefault
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.core.snapshot.winners import CompiledDefault
 from kernelpick.kernels.registry import builtin_ops
 from kernelpick.store import Store
-from kernelpick.tuner.screening import ARCHITECTURES, compile_defaults, screener
+from kernelpick.tuner.workflows.screening import ARCHITECTURES, compile_defaults, screener
 
 FOLDER = Path(__file__).parent.parent / "configs" / "shipped"
 

@@ -13,18 +13,18 @@ from fastapi.exceptions import RequestValidationError
 
 from kernelpick.core.errors import KernelpickError
 from kernelpick.core.settings import Settings
-from kernelpick.service.auth import OPEN_PATHS, READ, REPORT, REPORT_PATH, Guard, Tokens
-from kernelpick.service.catalog import add_catalog
+from kernelpick.service.api.catalog import add_catalog
+from kernelpick.service.api.lookups import add_lookups, add_reports
+from kernelpick.service.api.schemas import Health
+from kernelpick.service.api.usage import UsageBuffer
 from kernelpick.service.dashboard.routes import add_dashboard
-from kernelpick.service.limits import Limits
 from kernelpick.service.live import Live
-from kernelpick.service.log import Log
-from kernelpick.service.lookups import add_lookups, add_reports
-from kernelpick.service.metrics import CONTENT_TYPE, Metrics
-from kernelpick.service.observer import Observer
+from kernelpick.service.middleware.auth import OPEN_PATHS, READ, REPORT, REPORT_PATH, Guard, Tokens
+from kernelpick.service.middleware.limits import Limits
+from kernelpick.service.middleware.log import Log
+from kernelpick.service.middleware.metrics import CONTENT_TYPE, Metrics
+from kernelpick.service.middleware.observer import Observer
 from kernelpick.service.problems import documented, explain
-from kernelpick.service.schemas import Health
-from kernelpick.service.usage import UsageBuffer
 
 LAST_FLUSH_S = 3.0
 _SAMPLE_S = 0.5

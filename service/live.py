@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, KernelpickError
-from kernelpick.core.snapshot import Snapshot, shipped
-from kernelpick.service.answers import Answers
+from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.service.api.answers import Answers
 from kernelpick.store import Store
 
 POLL_S = 1.0

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from kernelpick.core import validation
 from kernelpick.core.errors import InputError, UnknownOpError
 from kernelpick.core.values import canonical_json
-from kernelpick.service.schemas import Count, Lookup, Problem
+from kernelpick.service.api.schemas import Count, Lookup, Problem
 
 JSON = "application/json"
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from kernelpick.core.errors import InputError
 from kernelpick.service import supervisor, worker
-from kernelpick.service.auth import READ, Tokens
 from kernelpick.service.live import Live
-from kernelpick.service.log import Log
+from kernelpick.service.middleware.auth import READ, Tokens
+from kernelpick.service.middleware.log import Log
 
 
 def serve(

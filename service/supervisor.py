@@ -18,7 +18,7 @@ from pathlib import Path
 from prometheus_client.multiprocess import mark_process_dead
 
 from kernelpick.core.errors import KernelpickError
-from kernelpick.service.metrics import SHARED_FOLDER
+from kernelpick.service.middleware.metrics import SHARED_FOLDER
 from kernelpick.service.worker import STOP_S, STOP_SIGNALS, Orders
 
 # -P: a folder named like one of our imports, in the working directory, is not run.

@@ -19,9 +19,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kernelpick.service.app import LAST_FLUSH_S, assemble
-from kernelpick.service.auth import Tokens
 from kernelpick.service.live import Live
-from kernelpick.service.log import Log
+from kernelpick.service.middleware.auth import Tokens
+from kernelpick.service.middleware.log import Log
 
 SPARE = "live.json"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)

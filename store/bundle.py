@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.fields import MAX_SIZE
-from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import parse_target
-from kernelpick.core.trial import Stage, Status
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.trial import Stage, Status
+from kernelpick.core.spec.fields import MAX_SIZE
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import canonical_json
 from kernelpick.store import encoding, imports
 from kernelpick.store.checks import (

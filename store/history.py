@@ -10,8 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.snapshot import Snapshot, shipped
-from kernelpick.core.winners import Subject
+from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.core.snapshot.winners import Subject
 from kernelpick.store import standing, tables
 from kernelpick.store.encoding import iso
 

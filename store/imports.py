@@ -11,17 +11,17 @@ from typing import Any
 import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.fields import check_fields
-from kernelpick.core.imported.compose import compose
-from kernelpick.core.imported.ops import OPS, ImportedOp
-from kernelpick.core.imported.rows import CELL, NAME, ImportedRow, Verdict, judge
-from kernelpick.core.imported.rules import never_picked
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import parse_target
-from kernelpick.core.toolchain import parse_toolchain
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.hardware.toolchain import parse_toolchain
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.snapshot.imported.compose import compose
+from kernelpick.core.snapshot.imported.rows import CELL, NAME, ImportedRow, Verdict, judge
+from kernelpick.core.snapshot.imported.rules import never_picked
+from kernelpick.core.snapshot.winners import Promotion
+from kernelpick.core.spec.fields import check_fields
+from kernelpick.core.spec.imported import OPS, ImportedOp
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Values
-from kernelpick.core.winners import Promotion
 from kernelpick.store import records, tables
 from kernelpick.store.checks import Misfit, list_of, mapping_of, optional, pair, record, such_that, text, whole
 

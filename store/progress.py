@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.target import parse_target
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.values import Candidate, Values
-from kernelpick.core.winners import Subject
 from kernelpick.store import rows, standing, tables
 from kernelpick.store.encoding import utc
 

@@ -9,12 +9,12 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.imported.rows import ImportedRow
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.spec import OpSpec
-from kernelpick.core.trial import Build, Trial
-from kernelpick.core.usage import Usage
-from kernelpick.core.winners import Promotion, Subject
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.snapshot.imported.rows import ImportedRow
+from kernelpick.core.snapshot.trial import Build, Trial
+from kernelpick.core.snapshot.winners import Promotion, Subject
+from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.usage.counts import Usage
 from kernelpick.store import bundle, history, imports, progress, records, rows, standing, tables, transfer, usage
 from kernelpick.store.backends import Access
 from kernelpick.store.bundle import Bundle

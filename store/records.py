@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from kernelpick.core.trial import Build, Trial
-from kernelpick.core.winners import Subject
+from kernelpick.core.snapshot.trial import Build, Trial
+from kernelpick.core.snapshot.winners import Subject
 from kernelpick.store import backends, rows, tables
 from kernelpick.store.encoding import iso
 

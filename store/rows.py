@@ -6,10 +6,10 @@ import json
 import math
 from typing import Any
 
-from kernelpick.core.target import parse_target
-from kernelpick.core.trial import Build, Trial
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.trial import Build, Trial
+from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.values import Candidate, Values, canonical_json
-from kernelpick.core.winners import Promotion, Subject, Winner
 
 
 def _candidate_row(candidate: Candidate, source: str) -> dict[str, Any]:

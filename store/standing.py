@@ -10,10 +10,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kernelpick.core.snapshot import Snapshot, shipped
-from kernelpick.core.spec import OpSpec
+from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.core.snapshot.winners import Promotion, Subject
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import canonical_json, content_hash
-from kernelpick.core.winners import Promotion, Subject
 from kernelpick.store import imports, records, rows, tables
 
 # Row ids, by the name of their table.

@@ -10,8 +10,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kernelpick.core.imported.rows import OUTCOMES, Verdict
-from kernelpick.core.spec import OpSpec
+from kernelpick.core.snapshot.imported.rows import OUTCOMES, Verdict
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import canonical_json, spell
 from kernelpick.store import records, standing, tables
 from kernelpick.store.bundle import KINDS, Bundle, Record

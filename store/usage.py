@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kernelpick.core.usage import MAX_COUNT, MAX_STORED, Usage
+from kernelpick.core.usage.counts import MAX_COUNT, MAX_STORED, Usage
 from kernelpick.core.values import Values, canonical_json, content_hash
 from kernelpick.store import backends, tables
 

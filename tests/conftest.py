@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kernelpick import kernels
-from tests import interpreter
-from tests.kernel_checks import INTERPRETED
+from tests.support import interpreter
+from tests.support.kernel_checks import INTERPRETED
 
 if INTERPRETED:
     interpreter.mend_bf16()

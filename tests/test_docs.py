@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.plot import drawing
-from kernelpick.core.snapshot import shipped
-from kernelpick.core.target import CPU
+from kernelpick.core.hardware.target import CPU
+from kernelpick.core.snapshot.document import shipped
 from kernelpick.tuner import Campaign
-from kernelpick.tuner.plan import plan_families
-from tests.harness import ROOT
+from kernelpick.tuner.campaign.plan import plan_families
+from tests.support.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WALK_THROUGH = ROOT / "docs" / "adding-an-op.md"

@@ -9,12 +9,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kernelpick.tuner.campaign import Campaign, Workload
-    from kernelpick.tuner.report import TuneReport
-    from kernelpick.tuner.tuning import tune
+    from kernelpick.tuner.campaign.definition import Campaign, Workload
+    from kernelpick.tuner.promotion.report import TuneReport
+    from kernelpick.tuner.workflows.tuning import tune
 
 __all__ = ["Campaign", "TuneReport", "Workload", "tune"]
-_HOMES = {"Campaign": "campaign", "Workload": "campaign", "TuneReport": "report", "tune": "tuning"}
+_HOMES = {
+    "Campaign": "campaign.definition",
+    "Workload": "campaign.definition",
+    "TuneReport": "promotion.report",
+    "tune": "workflows.tuning",
+}
 
 
 def __getattr__(name: str) -> Any:

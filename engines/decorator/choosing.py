@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelpick.core.checks import AGAINST_DEFAULT, check_of
-from kernelpick.core.choice import Choice
-from kernelpick.core.fields import family_of
-from kernelpick.core.lookup import lookup
-from kernelpick.core.spec import OpSpec, Param
+from kernelpick.core.lookup.choice import Choice
+from kernelpick.core.lookup.choose import lookup
+from kernelpick.core.spec.checks import AGAINST_DEFAULT, check_of
+from kernelpick.core.spec.fields import family_of
+from kernelpick.core.spec.op import OpSpec, Param
 from kernelpick.core.values import Values, spell
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, will_not_launch
 from kernelpick.engines.decorator.shapes import fields_of
-from kernelpick.kernels import dispatch, hardware
+from kernelpick.kernels.runtime import dispatch, hardware
 from kernelpick.resolver.tally import Counter, Question
 
 _log = logging.getLogger("kernelpick")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.spec import Default, VariantSpec
+from kernelpick.core.spec.op import Default, VariantSpec
 from kernelpick.core.values import Values, content_hash
 from kernelpick.engines.decorator.shapes import shape_of
 from kernelpick.engines.decorator.space import ConfigSpace
-from kernelpick.kernels.source import kernel_source_of
+from kernelpick.kernels.authoring.source import kernel_source_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.core.lookup.choice import Choice
 from kernelpick.engines.decorator.choosing import Chooser, Decision
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers, will_not_launch
 from kernelpick.engines.decorator.shapes import TOKEN_NAMES, tensors_in
-from kernelpick.kernels import dispatch
-from kernelpick.kernels.launch import current_device, triton
+from kernelpick.kernels.authoring.launch import current_device, triton
+from kernelpick.kernels.runtime import dispatch
 
 _PRUNING = ("early_config_prune", "perf_model", "top_k")
 _is_traced = torch.compiler.is_dynamo_compiling

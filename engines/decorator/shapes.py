@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.fields import MAX_SIZE, Field
-from kernelpick.core.target import FACT_NAMES
+from kernelpick.core.hardware.target import FACT_NAMES
+from kernelpick.core.spec.fields import MAX_SIZE, Field
 from kernelpick.core.values import Value, Values, content_hash
 
 DTYPES = "dtypes"

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.rules import parse_rule
-from kernelpick.core.spec import Param
+from kernelpick.core.spec.op import Param
+from kernelpick.core.spec.rules import parse_rule
 from kernelpick.core.values import Value, Values, spell
 from kernelpick.engines.decorator.shapes import free_name, plain
 

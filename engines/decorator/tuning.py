@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from kernelpick.core.checks import AGAINST_DEFAULT, AGAINST_REFERENCE
 from kernelpick.core.errors import InputError, KernelpickError, show, unknown
-from kernelpick.core.spec import VariantSpec
+from kernelpick.core.spec.checks import AGAINST_DEFAULT, AGAINST_REFERENCE
+from kernelpick.core.spec.op import VariantSpec
 from kernelpick.core.values import Values
 from kernelpick.engines.decorator.capture import Launch, find_launch, is_meta, skipping_meta_launches
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers
 from kernelpick.engines.decorator.serving import TunedKernel
 from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, is_size, parse_dtypes, plain
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
-from kernelpick.kernels.op import Shape
+from kernelpick.kernels.authoring.op import Shape
 
 # By the coarsest of these among the tensors: a few roundings at worst, and about two on average.
 _TOLERANCES = {torch.bfloat16: Tolerance(2**-5, 2**-7), torch.float16: Tolerance(2**-8, 2**-10)}

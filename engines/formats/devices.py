@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpick.core.target import PRODUCTS, Target, parse_target, product_named
+from kernelpick.core.hardware.target import PRODUCTS, Target, parse_target, product_named
 from kernelpick.engines.formats.vllm_names import device_names
 
 # GPUs that are no product of ours. Where two share an architecture, their compute units tell them apart.

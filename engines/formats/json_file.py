@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.imported.rows import CELL, NAME
-from kernelpick.core.imported.rules import Key
+from kernelpick.core.snapshot.imported.rows import CELL, NAME
+from kernelpick.core.snapshot.imported.rules import Key
 from kernelpick.core.values import Values
 
 MAX_ENTRIES = 20_000

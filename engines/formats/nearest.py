@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.imported.answers import serves
-from kernelpick.core.imported.ops import NO_BLOCKS, OPS
-from kernelpick.core.imported.rows import GIVEN_DEVICE, ImportedRow, version_key
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.target import Target
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.lookup.answers import serves
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.snapshot.imported.rows import GIVEN_DEVICE, ImportedRow, version_key
+from kernelpick.core.snapshot.winners import Promotion
+from kernelpick.core.spec.imported import NO_BLOCKS, OPS
 from kernelpick.core.values import Value, Values
-from kernelpick.core.winners import Promotion
 from kernelpick.engines.formats.devices import NAMELESS, backend_named, respelt, target_named
 from kernelpick.engines.formats.json_file import config_of, read_object
 from kernelpick.engines.formats.reading import Declined, Reading, folders

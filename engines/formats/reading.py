@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.imported.rows import ImportedRow
+from kernelpick.core.snapshot.imported.rows import ImportedRow
 
 
 class Declined(InputError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpick.core.target import PRODUCTS, Target
+from kernelpick.core.hardware.target import PRODUCTS, Target
 
 # On ROCm vLLM names a chip by its PCI id where its table has it, and otherwise as amdsmi does, which differs by host.
 _NAMES = {

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpick.core.trial import Build
+from kernelpick.core.snapshot.trial import Build
 from kernelpick.core.values import Candidate, Values
 from kernelpick.service.dashboard.charts import COLOURS, Chart, Series, colour
 from kernelpick.service.dashboard.family import result_chart

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpick.core.baselines import Baseline, baseline_of
-from kernelpick.core.spec import OpSpec
+from kernelpick.core.snapshot.winners import Promotion, Winner
+from kernelpick.core.spec.baselines import Baseline, baseline_of
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values
-from kernelpick.core.winners import Promotion, Winner
 from kernelpick.service.dashboard.charts import Band, Chart, Series, colour
 from kernelpick.service.dashboard.index import is_edited
 from kernelpick.service.dashboard.rendering import microseconds, span

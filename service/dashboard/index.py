@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpick.core.lookup import is_held_for
-from kernelpick.core.packed import candidates_of
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.spec import OpSpec
-from kernelpick.core.target import Target, parse_target
-from kernelpick.core.toolchain import differences
+from kernelpick.core.hardware.target import Target, parse_target
+from kernelpick.core.hardware.toolchain import differences
+from kernelpick.core.lookup.choose import is_held_for
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.snapshot.packed import candidates_of
+from kernelpick.core.snapshot.winners import Promotion, Subject
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import spell
-from kernelpick.core.winners import Promotion, Subject
 
 PAGE = 100
 

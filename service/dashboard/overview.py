@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelpick.core.coverage import Coverage, coverage
-from kernelpick.core.target import parse_target
-from kernelpick.core.usage import Usage
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.usage.counts import Usage
+from kernelpick.core.usage.coverage import Coverage, coverage
 from kernelpick.core.values import Values
 from kernelpick.service.dashboard.index import Entry, Index
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from kernelpick.core.diff import describe, diff
 from kernelpick.core.errors import InputError, KernelpickError, show
-from kernelpick.core.snapshot import Snapshot
-from kernelpick.core.target import PRODUCTS
-from kernelpick.core.toolchain import differences
+from kernelpick.core.hardware.target import PRODUCTS
+from kernelpick.core.hardware.toolchain import differences
+from kernelpick.core.lookup.diff import describe, diff
+from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.service.dashboard import campaign, overview, which
 from kernelpick.service.dashboard.family import Winners, winners_of
 from kernelpick.service.dashboard.index import PAGE, Index

@@ -9,10 +9,10 @@ from urllib.parse import urlencode
 
 import jinja2
 
-from kernelpick.core.baselines import baseline_of
-from kernelpick.core.fields import MAX_SIZE
+from kernelpick.core.snapshot.winners import Subject
+from kernelpick.core.spec.baselines import baseline_of
+from kernelpick.core.spec.fields import MAX_SIZE
 from kernelpick.core.values import canonical_json, spell
-from kernelpick.core.winners import Subject
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~#@!$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 

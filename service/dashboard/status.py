@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from kernelpick.core import trial
-from kernelpick.core.winners import Subject
+from kernelpick.core.snapshot import trial
+from kernelpick.core.snapshot.winners import Subject
 from kernelpick.service.dashboard.rendering import count
 from kernelpick.store.progress import Family, Planned, Progress
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
-from kernelpick.core.choice import Choice
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.fields import family_of
-from kernelpick.core.lookup import lookup
-from kernelpick.core.spec import OpSpec, find_op
-from kernelpick.core.target import parse_target
-from kernelpick.core.toolchain import parse_toolchain
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.hardware.toolchain import parse_toolchain
+from kernelpick.core.lookup.choice import Choice
+from kernelpick.core.lookup.choose import lookup
+from kernelpick.core.spec.fields import family_of
+from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.values import spell
 from kernelpick.service.dashboard.index import Entry, Index
 

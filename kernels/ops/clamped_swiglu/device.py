@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from kernelpick.kernels.activation.device import activate
-from kernelpick.kernels.launch import kernel, tl
-from kernelpick.kernels.pointwise.device import await_inputs, own_block
+from kernelpick.kernels.authoring.launch import kernel, tl
+from kernelpick.kernels.shared.activation.device import activate
+from kernelpick.kernels.shared.pointwise.device import await_inputs, own_block
 
 
 @kernel(do_not_specialize=["M"])

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.fields import Field
-from kernelpick.kernels.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, INDICES, expect_tensor
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.op import Op, Shape
+from kernelpick.core.spec.fields import Field
+from kernelpick.kernels.authoring.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, INDICES, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.gdn_decode.variants import DEFAULTS, VARIANTS, is_live, recur
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
 
 __all__ = ["gdn_decode"]
 

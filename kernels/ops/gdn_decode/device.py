@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from kernelpick.kernels.launch import device_function, kernel, tl
-from kernelpick.kernels.pointwise.device import await_inputs
+from kernelpick.kernels.authoring.launch import device_function, kernel, tl
+from kernelpick.kernels.shared.pointwise.device import await_inputs
 
 
 @kernel(do_not_specialize=["slots", "heads", "sharing", "l2norm"])

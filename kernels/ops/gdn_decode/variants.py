@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from kernelpick.core.spec import Default, Param
-from kernelpick.kernels import pointwise
-from kernelpick.kernels.aiter import gdn
-from kernelpick.kernels.launch import cdiv
-from kernelpick.kernels.op import Variant
+from kernelpick.core.spec.op import Default, Param
+from kernelpick.kernels.authoring.launch import cdiv
+from kernelpick.kernels.authoring.op import Variant
 from kernelpick.kernels.ops.gdn_decode.device import decode_rows
-from kernelpick.kernels.pointwise import Config
-from kernelpick.kernels.selection import power_of_two
+from kernelpick.kernels.shared import pointwise
+from kernelpick.kernels.shared.aiter import gdn
+from kernelpick.kernels.shared.pointwise import Config
+from kernelpick.kernels.shared.selection import power_of_two
 
 
 def _rows(

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpick.core.fields import Field
-from kernelpick.kernels.arguments import expect_tensor
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import empty
-from kernelpick.kernels.matmul import unit_stride
-from kernelpick.kernels.op import Op, Shape
+from kernelpick.core.spec.fields import Field
+from kernelpick.kernels.authoring.arguments import expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import empty
+from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.gemm.variants import DEFAULTS, VARIANTS
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
+from kernelpick.kernels.shared.matmul import unit_stride
 
 __all__ = ["gemm"]
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpick.core.spec import Default, Param
-from kernelpick.kernels import matmul
-from kernelpick.kernels.aiter import dense
-from kernelpick.kernels.op import Variant
+from kernelpick.core.spec.op import Default, Param
+from kernelpick.kernels.authoring.op import Variant
+from kernelpick.kernels.shared import matmul
+from kernelpick.kernels.shared.aiter import dense
 
 Config = Mapping[str, Any]
 

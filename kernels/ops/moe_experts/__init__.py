@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpick.core.fields import Field
-from kernelpick.core.spec import Default
-from kernelpick.kernels.activation import activate, limit_for
-from kernelpick.kernels.arguments import dense
-from kernelpick.kernels.experts import eager, families
-from kernelpick.kernels.experts.routing import ROUTING
-from kernelpick.kernels.experts.tiles import Operands
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import empty
-from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
-from kernelpick.kernels.op import Op, Shape
+from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.op import Default
+from kernelpick.kernels.authoring.arguments import dense
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import empty
+from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.moe_experts.variants import VARIANTS, form_of
 from kernelpick.kernels.ops.moe_stage2.variants import combined
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
+from kernelpick.kernels.shared.activation import activate, limit_for
+from kernelpick.kernels.shared.experts import eager, families
+from kernelpick.kernels.shared.experts.routing import ROUTING
+from kernelpick.kernels.shared.experts.tiles import Operands
+from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
 
 __all__: list[str] = []
 

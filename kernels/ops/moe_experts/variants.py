@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kernelpick.kernels.activation import limit_for
-from kernelpick.kernels.aiter import Config, moe
-from kernelpick.kernels.experts.sorting import empty_sorting
-from kernelpick.kernels.mxfp4.layouts import Form
-from kernelpick.kernels.op import Variant
+from kernelpick.kernels.authoring.op import Variant
 from kernelpick.kernels.ops.moe_sort import OP as SORT
 from kernelpick.kernels.ops.moe_stage1 import OP as STAGE1
 from kernelpick.kernels.ops.moe_stage2 import OP as STAGE2
+from kernelpick.kernels.shared.activation import limit_for
+from kernelpick.kernels.shared.aiter import Config, moe
+from kernelpick.kernels.shared.experts.sorting import empty_sorting
+from kernelpick.kernels.shared.mxfp4.layouts import Form
 
 
 def form_of(codes: Tensor) -> Form:

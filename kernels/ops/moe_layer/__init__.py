@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError
-from kernelpick.kernels.activation import limit_for
-from kernelpick.kernels.arguments import FLOATS, INDICES, expect_size, expect_tensor
-from kernelpick.kernels.experts.families import expect_weights
-from kernelpick.kernels.experts.routing import ROUTING
-from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
+from kernelpick.kernels.authoring.arguments import FLOATS, INDICES, expect_size, expect_tensor
 from kernelpick.kernels.ops.moe_experts import is_whole, whole
 from kernelpick.kernels.ops.moe_sort import moe_sort
 from kernelpick.kernels.ops.moe_stage1 import check_stage1, moe_stage1
 from kernelpick.kernels.ops.moe_stage2 import DETERMINISTIC, moe_stage2
 from kernelpick.kernels.ops.router_projection import router_projection
 from kernelpick.kernels.ops.softmax_topk import softmax_topk
-from kernelpick.kernels.selection import MAX_TOP_K
+from kernelpick.kernels.shared.activation import limit_for
+from kernelpick.kernels.shared.experts.families import expect_weights
+from kernelpick.kernels.shared.experts.routing import ROUTING
+from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
+from kernelpick.kernels.shared.selection import MAX_TOP_K
 
 __all__ = ["moe_experts", "moe_layer"]
 

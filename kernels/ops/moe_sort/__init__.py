@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.fields import Field
-from kernelpick.core.spec import Default
-from kernelpick.kernels.arguments import INDICES, expect_size, expect_tensor
-from kernelpick.kernels.experts import sorting
-from kernelpick.kernels.experts.routing import ROUTING, draw_ids
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.op import Op, Shape, Variant
+from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.op import Default
+from kernelpick.kernels.authoring.arguments import INDICES, expect_size, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.op import Op, Shape, Variant
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.moe_sort.device import sort_pairs
-from kernelpick.kernels.selection import MAX_TOP_K
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
+from kernelpick.kernels.shared.experts import sorting
+from kernelpick.kernels.shared.experts.routing import ROUTING, draw_ids
+from kernelpick.kernels.shared.selection import MAX_TOP_K
 
 __all__ = ["Sorting", "moe_sort"]
 

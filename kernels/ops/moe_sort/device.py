@@ -1,8 +1,8 @@
-"""A stable counting sort, one program for each expert. `kernels/experts/sorting.py` describes what it writes."""
+"""A stable counting sort, one program for each expert. `kernels/shared/experts/sorting.py` describes what it writes."""
 
 from __future__ import annotations
 
-from kernelpick.kernels.launch import device_function, kernel, tl
+from kernelpick.kernels.authoring.launch import device_function, kernel, tl
 
 
 @kernel(do_not_specialize=["pairs"])

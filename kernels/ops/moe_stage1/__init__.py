@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.fields import Field
-from kernelpick.kernels.activation import ACTIVATIONS, activate, limit_for
-from kernelpick.kernels.arguments import INDICES, dense, expect_tensor
-from kernelpick.kernels.experts import eager, families, traced
-from kernelpick.kernels.experts.defaults import DEFAULTS
-from kernelpick.kernels.experts.tiles import Config, Operands, launch_tiles, triton_variants
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.mxfp4.layouts import Form
-from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
-from kernelpick.kernels.op import Op, Shape, Variant
+from kernelpick.core.spec.fields import Field
+from kernelpick.kernels.authoring.arguments import INDICES, dense, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.op import Op, Shape, Variant
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.moe_sort import Sorting, sorting_for, sorting_from
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
+from kernelpick.kernels.shared.activation import ACTIVATIONS, activate, limit_for
+from kernelpick.kernels.shared.experts import eager, families, traced
+from kernelpick.kernels.shared.experts.defaults import DEFAULTS
+from kernelpick.kernels.shared.experts.tiles import Config, Operands, launch_tiles, triton_variants
+from kernelpick.kernels.shared.mxfp4.layouts import Form
+from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
 
 __all__ = ["moe_stage1"]
 

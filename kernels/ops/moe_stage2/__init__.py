@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpick.core.fields import Field
-from kernelpick.kernels.arguments import FLOATS, INDICES, dense, expect_tensor
-from kernelpick.kernels.experts import eager, families, traced
-from kernelpick.kernels.experts.defaults import DEFAULTS
-from kernelpick.kernels.experts.tiles import Operands
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import empty
-from kernelpick.kernels.mxfp4.weights import Mxfp4Weights
-from kernelpick.kernels.op import Op, Shape
+from kernelpick.core.spec.fields import Field
+from kernelpick.kernels.authoring.arguments import FLOATS, INDICES, dense, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import empty
+from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.moe_sort import Sorting, sorting_for, sorting_from
 from kernelpick.kernels.ops.moe_stage2.variants import VARIANTS, combined
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
+from kernelpick.kernels.shared.experts import eager, families, traced
+from kernelpick.kernels.shared.experts.defaults import DEFAULTS
+from kernelpick.kernels.shared.experts.tiles import Operands
+from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
 
 __all__ = ["Mxfp4Weights", "moe_stage2"]
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernelpick.kernels import matmul
-from kernelpick.kernels.experts import eager
-from kernelpick.kernels.experts.tiles import Config, Operands, launch_tiles, triton_variants
-from kernelpick.kernels.launch import cdiv, workspace
-from kernelpick.kernels.mxfp4.layouts import Form
-from kernelpick.kernels.op import Variant
+from kernelpick.kernels.authoring.launch import cdiv, workspace
+from kernelpick.kernels.authoring.op import Variant
 from kernelpick.kernels.ops.moe_stage2.device import sum_slots, zero_rows
+from kernelpick.kernels.shared import matmul
+from kernelpick.kernels.shared.experts import eager
+from kernelpick.kernels.shared.experts.tiles import Config, Operands, launch_tiles, triton_variants
+from kernelpick.kernels.shared.mxfp4.layouts import Form
 
 _BLOCK = 512
 # Each atomic addition rounds to bf16, and the tolerance allows for this many.

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.fields import Field
-from kernelpick.core.spec import Default
-from kernelpick.kernels import pointwise
-from kernelpick.kernels.arguments import expect_size, expect_tensor
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import cdiv
-from kernelpick.kernels.op import Op, Shape
+from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.op import Default
+from kernelpick.kernels.authoring.arguments import expect_size, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import cdiv
+from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.pack_query.variants import ROW, variants
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
+from kernelpick.kernels.shared import pointwise
 
 __all__ = ["pack_query", "unpack_query"]
 

@@ -7,12 +7,12 @@ import functools
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kernelpick.kernels import pointwise
-from kernelpick.kernels.launch import cdiv
-from kernelpick.kernels.op import Variant
+from kernelpick.kernels.authoring.launch import cdiv
+from kernelpick.kernels.authoring.op import Variant
 from kernelpick.kernels.ops.pack_query.device import swap_heads
-from kernelpick.kernels.pointwise import Config
-from kernelpick.kernels.selection import power_of_two
+from kernelpick.kernels.shared import pointwise
+from kernelpick.kernels.shared.pointwise import Config
+from kernelpick.kernels.shared.selection import power_of_two
 
 ROW = "heads * head_dim"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpick.kernels.launch import kernel, tl
+from kernelpick.kernels.authoring.launch import kernel, tl
 
 
 @kernel(do_not_specialize=["round_to_bf16"])

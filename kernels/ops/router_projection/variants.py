@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from kernelpick.core.spec import Default, Param
-from kernelpick.kernels import matmul
-from kernelpick.kernels.aiter import dense
-from kernelpick.kernels.launch import cdiv
-from kernelpick.kernels.op import Variant
+from kernelpick.core.spec.op import Default, Param
+from kernelpick.kernels.authoring.launch import cdiv
+from kernelpick.kernels.authoring.op import Variant
 from kernelpick.kernels.ops.router_projection.device import project_rows, project_slices
+from kernelpick.kernels.shared import matmul
+from kernelpick.kernels.shared.aiter import dense
 
 Config = Mapping[str, Any]
 

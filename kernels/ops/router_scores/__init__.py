@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpick.core.fields import Field
-from kernelpick.core.spec import Default
-from kernelpick.kernels import pointwise
-from kernelpick.kernels.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, dense, expect_tensor
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import cdiv
-from kernelpick.kernels.op import Op, Shape, Variant
+from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.op import Default
+from kernelpick.kernels.authoring.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, dense, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import cdiv
+from kernelpick.kernels.authoring.op import Op, Shape, Variant
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.router_scores.device import score_block
-from kernelpick.kernels.pointwise import Config
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import is_traced, opaque
+from kernelpick.kernels.runtime.tracing import is_traced, opaque
+from kernelpick.kernels.shared import pointwise
+from kernelpick.kernels.shared.pointwise import Config
 
 __all__ = ["router_scores"]
 

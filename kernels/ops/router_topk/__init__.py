@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.fields import Field
-from kernelpick.kernels import pointwise
-from kernelpick.kernels.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, dense, expect_size, expect_tensor
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import empty
-from kernelpick.kernels.op import Op, Shape
+from kernelpick.core.spec.fields import Field
+from kernelpick.kernels.authoring.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, dense, expect_size, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import empty
+from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.router_scores import scores_of
 from kernelpick.kernels.ops.router_topk.variants import DEFAULTS, VARIANTS, Policy, eligible_scores, group_merits, route
-from kernelpick.kernels.selection import MAX_TOP_K
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import empty_routing, is_traced, opaque
+from kernelpick.kernels.runtime.tracing import empty_routing, is_traced, opaque
+from kernelpick.kernels.shared import pointwise
+from kernelpick.kernels.shared.selection import MAX_TOP_K
 
 __all__ = ["router_topk"]
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from kernelpick.kernels.launch import device_function, kernel, tl
-from kernelpick.kernels.pointwise.device import await_inputs
-from kernelpick.kernels.selection.device import keys_of, largest
+from kernelpick.kernels.authoring.launch import device_function, kernel, tl
+from kernelpick.kernels.shared.pointwise.device import await_inputs
+from kernelpick.kernels.shared.selection.device import keys_of, largest
 
 
 @kernel(do_not_specialize=["renormalize"])

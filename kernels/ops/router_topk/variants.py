@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernelpick.core.spec import Default
-from kernelpick.kernels import pointwise
-from kernelpick.kernels.op import Variant
+from kernelpick.core.spec.op import Default
+from kernelpick.kernels.authoring.op import Variant
 from kernelpick.kernels.ops.router_scores import scores_of
 from kernelpick.kernels.ops.router_topk.device import select_experts
-from kernelpick.kernels.pointwise import Config
-from kernelpick.kernels.selection import largest, power_of_two
+from kernelpick.kernels.shared import pointwise
+from kernelpick.kernels.shared.pointwise import Config
+from kernelpick.kernels.shared.selection import largest, power_of_two
 
 
 class Policy(NamedTuple):

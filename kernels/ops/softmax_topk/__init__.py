@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpick.core.fields import Field
-from kernelpick.core.spec import Default
-from kernelpick.kernels.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, dense, expect_size, expect_tensor
-from kernelpick.kernels.inputs import Inputs
-from kernelpick.kernels.launch import empty
-from kernelpick.kernels.op import Op, Shape, Variant
+from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.op import Default
+from kernelpick.kernels.authoring.arguments import FLOAT_DTYPES, FLOAT_NAMES, FLOATS, dense, expect_size, expect_tensor
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.launch import empty
+from kernelpick.kernels.authoring.op import Op, Shape, Variant
+from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.kernels.ops.softmax_topk.device import route_token
-from kernelpick.kernels.selection import MAX_TOP_K, largest, power_of_two
-from kernelpick.kernels.tolerance import Tolerance
-from kernelpick.kernels.tracing import empty_routing, is_traced, opaque
+from kernelpick.kernels.runtime.tracing import empty_routing, is_traced, opaque
+from kernelpick.kernels.shared.selection import MAX_TOP_K, largest, power_of_two
 
 __all__ = ["softmax_topk"]
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from kernelpick.kernels.launch import device_function, kernel, tl
-from kernelpick.kernels.selection.device import keys_of, largest
+from kernelpick.kernels.authoring.launch import device_function, kernel, tl
+from kernelpick.kernels.shared.selection.device import keys_of, largest
 
 
 @kernel()

@@ -1,0 +1,1 @@
+"""Naming devices and toolchains."""

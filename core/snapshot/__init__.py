@@ -1,0 +1,1 @@
+"""Results as data: trials, winners and snapshots."""

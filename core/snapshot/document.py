@@ -1,0 +1,269 @@
+"""Snapshots: op descriptions, defaults and winners, immutable and named by their content.
+
+The document has one part per architecture. The digest covers the parts' hashes, so a part can be replaced
+by its hash: a snapshot cut down to one architecture keeps its name and can still be verified.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import hashlib
+import json
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from kernelpick.core.errors import InputError, show
+from kernelpick.core.hardware.target import Target, parse_target
+from kernelpick.core.snapshot.packed import PackedWinners, winning
+from kernelpick.core.snapshot.winners import CompiledDefault, Promotion, Subject
+from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.values import Candidate, Values, canonical_json, content_hash
+
+FORMAT = 1
+MAX_BYTES = 256 * 2**20
+_OPENING = '{"architectures":{'
+
+
+class Snapshot:
+    """Where several promotions share an op, a family and a target, the earlier in `promotions` is preferred."""
+
+    def __init__(
+        self,
+        ops: Iterable[OpSpec],
+        promotions: Iterable[Promotion] = (),
+        compiled: Iterable[CompiledDefault] = (),
+        omitted: Mapping[str, str] = Values(),
+    ) -> None:
+        self.ops = {spec.name: spec for spec in ops}
+        self.promotions = tuple(promotions)
+        self.compiled = frozenset(compiled)
+        self.omitted = omitted
+        self._by_family: dict[tuple[str, Values], list[Promotion]] = {}
+        # A field that an op gained after a promotion counts as its default there.
+        defaults = {
+            name: {field.name: field.default for field in spec.fields if field.default is not None}
+            for name, spec in self.ops.items()
+        }
+        for promotion in self.promotions:
+            subject, family = promotion.subject, promotion.subject.family
+            if not family.keys() >= defaults.get(subject.op, {}).keys():
+                family = Values({**defaults[subject.op], **family})
+            self._by_family.setdefault((subject.op, family), []).append(promotion)
+
+    def promotions_of(self, op: str, family: Values) -> Sequence[Promotion]:
+        return self._by_family.get((op, family), ())
+
+    def orphans(self, spec: OpSpec) -> list[str]:
+        """The op's winning candidates that no longer fit its variants, each with the cause. Lookups skip them.
+
+        Those of an older toolchain, whose family has been tuned again since, are left out.
+        """
+        if spec.imported:
+            return []
+        newest: list[Promotion] = []
+        for (op, _), own in self._by_family.items():
+            if op == spec.name:
+                newest += own if len(own) == 1 else {p.subject.target: p for p in reversed(own)}.values()
+        return sorted(
+            f"{candidate} on {target} {cause}"
+            for target, candidate in winning(newest)
+            if (cause := spec.misfit(candidate, target))
+        )
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return _digest(self._document())
+
+    def to_json(self, arch: str | None = None, indent: int | None = None) -> str:
+        """The snapshot's document; with `arch`, cut down to the winners of that architecture."""
+        document = self._document()
+        document["digest"] = self.digest
+        if arch is not None:
+            parts = document["architectures"]
+            document["architectures"] = {name: part if name == arch else _hash(part) for name, part in parts.items()}
+        return canonical_json(document) if indent is None else json.dumps(document, sort_keys=True, indent=indent)
+
+    def _document(self) -> dict[str, Any]:
+        promotions, compiled = defaultdict(list), defaultdict(list)
+        # By the family that lookups see, and in stable sorts, so that the order of preference is kept.
+        for key in sorted(self._by_family, key=lambda key: (key[0], canonical_json(key[1]))):
+            for promotion in sorted(self._by_family[key], key=lambda p: p.subject.target.name):
+                promotions[promotion.subject.target.arch].append(promotion)
+        for default in self.compiled:
+            compiled[default.arch].append(default)
+        parts = {arch: _write_part(promotions[arch], compiled[arch]) for arch in {*promotions, *compiled}}
+        ops = {name: spec.to_dict() for name, spec in self.ops.items()}
+        return {"format": FORMAT, "ops": ops, "architectures": {**self.omitted, **parts}}
+
+    @classmethod
+    def from_json(cls, text: str | bytes, origin: str) -> Snapshot:
+        """Reads and verifies a document. `origin` says in messages where it came from."""
+        if len(text) > MAX_BYTES:
+            raise InputError(f"{origin} is over the {MAX_BYTES >> 20} MiB limit for a snapshot")
+        if text[:16] == b"SQLite format 3\0":
+            raise InputError(
+                f"{origin} is a database, not a snapshot. Run `kernelpick serve`, or write one with "
+                f"`kernelpick export --format snapshot --db {origin} -o FILE`"
+            )
+        try:
+            with _collector_paused():
+                return cls._from_document(*_parsed(text))
+        except InputError as error:
+            raise InputError(f"{origin} is not a usable snapshot: {error}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+            raise InputError(
+                f"{origin} is not a snapshot, or is damaged ({type(error).__name__}: {str(error)[:100]}). "
+                "Write it again with `kernelpick export --format snapshot -o FILE`"
+            ) from None
+
+    @classmethod
+    def from_file(cls, path: Path) -> Snapshot:
+        try:
+            with path.open("rb") as file:
+                return cls.from_json(file.read(MAX_BYTES + 1), str(path))
+        except OSError as error:
+            raise InputError(f"cannot read the snapshot {path}: {error.strerror}") from None
+
+    @classmethod
+    def _from_document(cls, document: dict[str, Any], hashes: dict[str, str]) -> Snapshot:
+        if document["format"] != FORMAT:
+            raise InputError(
+                f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade kernelpick"
+            )
+        if document["digest"] != _digest({**document, "architectures": hashes}):
+            raise InputError("its content does not match its digest, so it was edited or damaged. Export it again")
+        promotions: list[Promotion] = []
+        compiled: list[CompiledDefault] = []
+        omitted = {}
+        for arch, part in document["architectures"].items():
+            if isinstance(part, str):
+                omitted[arch] = part
+                continue
+            candidates = [
+                (Candidate(variant, Values(config)), source) for variant, config, source in part["candidates"]
+            ]
+            # Each row is let go as it is read, so that its memory is used again at once.
+            rows = part.pop("promotions")[::-1]
+            promotions += (_read_promotion(rows.pop(), candidates) for _ in range(len(rows)))
+            compiled += (CompiledDefault(op, arch, *candidates[index]) for op, index in part["compiled"])
+            hash(tuple(candidates))  # Refuses a config that holds a list or a mapping.
+        snapshot = cls(map(OpSpec.from_dict, document["ops"].values()), promotions, compiled, omitted)
+        snapshot.digest = document["digest"]
+        return snapshot
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes a million objects and no cycle. Collecting as they are made would take most of the time."""
+    if gc.isenabled():
+        _pausing.add(threading.get_ident())
+        gc.disable()
+    try:
+        yield
+    finally:
+        if threading.get_ident() in _pausing:
+            _resume_collector()
+
+
+def _resume_collector() -> None:
+    if _pausing:
+        gc.enable()
+        _pausing.clear()
+
+
+_pausing: set[int] = set()
+# The thread that would resume it does not exist in a forked child.
+os.register_at_fork(after_in_child=_resume_collector)
+
+
+def _parsed(text: str | bytes) -> tuple[dict[str, Any], dict[str, str]]:
+    """The document, and where it is spelt as we write it, its parts' hashes. That saves spelling them out again."""
+    text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+    parts, hashes, place = {}, {}, len(_OPENING) - 1
+    decode = json.JSONDecoder(object_hook=_pack).raw_decode
+    with contextlib.suppress(ValueError, LookupError, TypeError, InputError):
+        while text.startswith(_OPENING) and text[place : place + 2] in ('{"', ',"'):
+            arch, colon = decode(text, place + 1)
+            parts[arch], place = decode(text, colon + 1)
+            spelt = text[colon + 1 : place]
+            hashes[arch] = parts[arch] if isinstance(parts[arch], str) else hashlib.sha256(spelt.encode()).hexdigest()
+        if parts and text.startswith("},", place):
+            document = json.loads("{" + text[place + 2 :]) | {"architectures": hashes}
+            if document.get("digest") == _digest(document):
+                return document | {"architectures": parts}, hashes
+    document = json.loads(text)
+    return document, document.get("architectures", {})
+
+
+def _hash(part: str | dict[str, Any]) -> str:
+    return part if isinstance(part, str) else content_hash(part)
+
+
+def _digest(document: Mapping[str, Any]) -> str:
+    parts = {arch: _hash(part) for arch, part in document["architectures"].items()}
+    return content_hash({"format": document["format"], "ops": document["ops"], "architectures": parts})
+
+
+def _write_part(promotions: list[Promotion], compiled: list[CompiledDefault]) -> dict[str, Any]:
+    numbers: dict[tuple[Candidate, str], int] = {}
+
+    def number(candidate: Candidate, source: str) -> int:
+        return numbers.setdefault((candidate, source), len(numbers))
+
+    rows = [
+        {
+            "op": p.subject.op,
+            "family": p.subject.family,
+            "target": p.subject.target.name,
+            "toolchain": p.subject.toolchain,
+            "winners": [
+                [w.low, w.high, number(w.candidate, w.source), w.evidence, sorted(w.latency_us.items())]
+                for w in p.winners
+            ],
+            "barred": [number(*entry) for entry in p.barred],
+        }
+        for p in promotions
+    ]
+    proofs = [
+        [d.op, number(d.candidate, d.source)]
+        for d in sorted(compiled, key=lambda d: (d.op, str(d.candidate), d.source))
+    ]
+    candidates = [[candidate.variant, candidate.config, source] for candidate, source in numbers]
+    return {"candidates": candidates, "promotions": rows, "compiled": proofs}
+
+
+def _pack(row: dict[str, Any]) -> dict[str, Any]:
+    if type(row.get("winners")) is list:
+        row["winners"] = PackedWinners(row.get("op"), row["winners"])
+    return row
+
+
+@functools.lru_cache(maxsize=64)
+def _place(target: str, *toolchain: tuple[str, str]) -> tuple[Target, Values]:
+    return parse_target(target), Values(toolchain)
+
+
+def _read_promotion(row: dict[str, Any], candidates: list[tuple[Candidate, str]]) -> Promotion:
+    subject = Subject(row["op"], Values(row["family"]), *_place(row["target"], *row["toolchain"].items()))
+    barred = [candidates[index] for index in row["barred"]]
+    return Promotion(subject, _pack(row)["winners"].attach(candidates), barred)
+
+
+@functools.cache
+def shipped() -> Snapshot:
+    """The built-in ops, with the winners and compiled defaults that come with the package."""
+    folder = resources.files("kernelpick.configs").joinpath("shipped")
+    files = sorted((file for file in folder.iterdir() if file.name.endswith(".json")), key=lambda file: file.name)
+    parts = [Snapshot.from_json(file.read_bytes(), f"the shipped file {file.name}") for file in files]
+    return Snapshot(
+        [spec for part in parts for spec in part.ops.values()],
+        [promotion for part in parts for promotion in part.promotions],
+        [default for part in parts for default in part.compiled],
+    )

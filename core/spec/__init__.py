@@ -1,0 +1,1 @@
+"""Describing ops, as data."""

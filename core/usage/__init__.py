@@ -1,0 +1,1 @@
+"""What engines ask, and how much of it is tuned."""

@@ -1,0 +1,75 @@
+"""Imported rows as AITER's files: one for each table, merged, with one row for each key."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.lookup.answers import serves
+from kernelpick.core.snapshot.imported.compose import first_activation
+from kernelpick.core.snapshot.imported.rows import ImportedRow, by_slot, standing
+from kernelpick.core.spec.imported import OPS
+from kernelpick.engines.aiter import triton_configs as aiter_triton
+from kernelpick.engines.aiter.tables import LAYOUTS, Layout
+
+
+def row_files(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, str]:
+    """Each file's text by its path. The Triton files lie below `triton/`."""
+    files = {}
+    for op, own in _by_op(rows, target).items():
+        if layout := LAYOUTS.get(op):
+            files[f"{layout.file}.csv"] = _table(layout, own)
+        else:
+            files |= {f"triton/{path}": text for path, text in aiter_triton.write(own)}
+    return files
+
+
+def cautions(rows: Iterable[ImportedRow], target: Target | None) -> Iterator[str]:
+    """What the present layout hides: AITER's kernels come and go, and an unknown one can fail its build."""
+    for op, own in sorted(_by_op(rows, target).items()):
+        if layout := LAYOUTS.get(op):
+            present = (layout.age(layout.columns),)
+            if older := sum(row.stack < present for row in own):
+                yield (
+                    f"{older} of the {len(own)} rows of {layout.file}.csv are from an older AITER's layout, "
+                    "and may name kernels that a later one lacks"
+                )
+
+
+def _by_op(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, list[ImportedRow]]:
+    found = defaultdict(list)
+    for row in map(standing, by_slot(rows).values()):
+        if OPS[row.op].engine == "aiter" and (not target or serves(row.target, target)):
+            found[row.op].append(row)
+    return found
+
+
+def _table(layout: Layout, rows: Sequence[ImportedRow]) -> str:
+    extra = sorted({name for row in rows for name in row.entries[0][1]} - set(layout.columns))
+    out = io.StringIO()
+    writer = csv.DictWriter(out, [*layout.columns, *extra], extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    # As in AITER's own merge, a measurement that a row's layout lacked is 0.
+    blank = {name: "" if name == "_tag" else 0 for name in layout.columns}
+    for row in _in_order(layout, rows):
+        tokens, config = row.entries[0]
+        time = row.latency_us or row.details.get("us", 0)
+        device = {"gfx": row.target.arch, "arch": row.target.arch, "cu_num": row.target.units}
+        family = {k: int(v) if layout.tokens == "token" and isinstance(v, bool) else v for k, v in row.family.items()}
+        own = {**device, **family, layout.tokens: tokens, "us": time, "duration": time}
+        writer.writerow({**blank, **row.details, **config, **own})
+    return out.getvalue()
+
+
+def _in_order(layout: Layout, rows: Iterable[ImportedRow]) -> Iterable[ImportedRow]:
+    """By device, family and size. AITER lends a MoE shape's first row to other activations, so that one stays first."""
+    names = [field.name for field in OPS[layout.op].fields if field.name != "act_type"]
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.target.name, *map(row.family.get, names), row.entries[0][0]].append(row)
+    for _, kin in sorted(groups.items()):
+        first = first_activation(kin) if len(kin) > 1 else kin[0]
+        yield from sorted(kin, key=lambda row: (row is not first, row.family.get("act_type", "")))

@@ -1,0 +1,129 @@
+"""Planning from files, each told by its content."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelpick.core.errors import InputError, show
+from kernelpick.engines.aiter.plan import plan_aiter
+from kernelpick.engines.formats.text import read_text
+from kernelpick.engines.planner.draft import Draft
+from kernelpick.engines.planner.model import plan_model
+from kernelpick.engines.planner.options import Options
+from kernelpick.engines.planner.rows import Tally
+from kernelpick.engines.tunableop import is_tunableop, plan_tunableop
+
+MAX_BYTES = 16 * 2**20
+_MAX_REASONS = 20
+_MAX_LINES = 5
+_JSON = re.compile(r'\A\s*(\{|\[\s*[\[{\]])|^\s?\{\s{0,200}"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`lists` accounts for the rows of the files that are not models' configs."""
+
+    name: str
+    draft: Draft
+    lists: Sequence[Tally]
+
+    @property
+    def remarks(self) -> list[str]:
+        return [line for tally in self.lists for line in _account(tally)] + self.draft.remarks
+
+    def to_yaml(self) -> str:
+        return self.draft.to_yaml(self.name, self.remarks)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "budget": self.draft.budget,
+            "workloads": [family.to_dict() for family in self.draft.families.values()],
+            "skipped": [{"part": p, "reason": why} for why, parts in self.draft.skipped.items() for p in parts],
+            "assumed": list(self.draft.assumed),
+            "lists": [tally.to_dict() for tally in self.lists],
+        }
+
+
+def source_file(path: Path) -> Path:
+    """A folder stands for the `config.json` in it."""
+    try:
+        return path / "config.json" if path.is_dir() else path
+    except OSError:
+        return path
+
+
+def plan_files(paths: Sequence[Path], options: Options) -> Plan:
+    """Raises `InputError` for a file that cannot be read, and if nothing is left to tune."""
+    draft, lists, files = Draft(options.engine), [], list(map(source_file, paths))
+    for path in files:
+        text = read_text(path, MAX_BYTES)
+        if not text.strip():
+            raise InputError(f"{path} is empty. Name a model's config.json, an AITER list or a TunableOp file")
+        if _JSON.search(text) or path.suffix.lower() == ".json":
+            try:
+                plan_model(_document(text), options, draft)
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from None
+        else:
+            lists.append((plan_tunableop if is_tunableop(text) else plan_aiter)(text, path, options, draft))
+    if len(lists) == len(files) and options != Options(max_tokens=options.max_tokens, engine=options.engine):
+        raise InputError(
+            "--tp, --ep, --dtype, --dequantized and --tokens are for a model's config. "
+            "A list holds one GPU's shapes already, so leave them out"
+        )
+    plan = Plan(_name(files[0], options), draft, lists)
+    if not draft.families:
+        raise InputError("\n  ".join(["nothing here can be tuned, so no campaign was written", *plan.remarks]))
+    return plan
+
+
+def _name(path: Path, options: Options) -> str:
+    stem = path.absolute().parent.name if path.stem.lower() == "config" else path.stem.removesuffix("_config")
+    split = "".join(f"-{name}{ranks}" for name, ranks in (("tp", options.tp), ("ep", options.ep)) if ranks > 1)
+    return (stem or "model") + split
+
+
+def _document(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        raise InputError(f"line {error.lineno}: bad JSON ({error.msg}), near {show(near)}") from None
+    except InputError:
+        raise
+    except (RecursionError, ValueError):
+        raise InputError("it is nested too deeply, or has too long a number, to be a model's config") from None
+    if not isinstance(document, dict):
+        raise InputError(f"a model's config is one JSON object, got {show(document)}")
+    return document
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        for key, value in pairs:
+            if counts[key] > 1 and value != values[key]:
+                raise InputError(f"{show(key)} is given twice, as {show(value)} and {show(values[key])}; keep one")
+    return values
+
+
+def _account(tally: Tally) -> list[str]:
+    counts = tally.to_dict()
+    outcomes = ", ".join(f"{counts[name]} {name}" for name in ("planned", "duplicate", "skipped", "rejected"))
+    report = [f"{tally.path} ({tally.format}): {counts['rows']} rows, {outcomes}"]
+    for (outcome, reason), lines in list(tally.left_out.items())[:_MAX_REASONS]:
+        more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
+        report.append(
+            f"{outcome} line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:_MAX_LINES]))}{more}: {reason}"
+        )
+    if len(tally.left_out) > _MAX_REASONS:
+        report.append(f"and {len(tally.left_out) - _MAX_REASONS} more reasons; --json lists them")
+    return report

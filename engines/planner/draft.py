@@ -1,0 +1,135 @@
+"""A campaign in the making: its families, what was left out, and what had to be assumed."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kernelpick.core.errors import InputError
+from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.spec.fields import check_fields
+from kernelpick.core.spec.rules import parse_rule
+from kernelpick.core.values import Value, Values
+from kernelpick.engines.vllm.triton_moe import fields as vllm
+from kernelpick.tuner.campaign.limits import MAX_BYTES, MAX_NAME, MAX_NODES, MAX_SIZES, MAX_WORKLOADS
+
+_SECONDS_PER_SIZE = 3
+_SECONDS_PER_VLLM_SIZE = 10
+_MAX_MINUTES = 24 * 60
+
+
+class Call(NamedTuple):
+    """`part` says what it is in the model."""
+
+    part: str
+    op: str
+    shape: Mapping[str, Value]
+
+
+@dataclass
+class Family:
+    """`shape` leaves out the defaults, and so the fields that the tuner chooses. `calls` has each token count."""
+
+    op: str
+    shape: Values
+    calls: dict[int, int] = field(default_factory=dict)
+    parts: dict[str, None] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        tokens = sorted(self.calls)
+        weight = [self.calls[size] for size in tokens]
+        return {"op": self.op, "shape": self.shape, "tokens": tokens, "weight": weight, "parts": list(self.parts)}
+
+
+class Draft:
+    def __init__(self, engine: str | None) -> None:
+        self._engine = engine
+        self._ops = {name: (spec.fields, spec.requires) for name, spec in shipped().ops.items()}
+        self._ops[vllm.NAME] = (vllm.FIELDS, vllm.REQUIRES)
+        self.families: dict[tuple[str, Values], Family] = {}
+        self.skipped: dict[str, dict[str, None]] = {}
+        self.assumed: dict[str, None] = {}
+
+    def key(self, call: Call) -> tuple[str, Values]:
+        """One spelling for the call's family. Raises `InputError` for one that the op does not take."""
+        if self._engine and call.op != vllm.NAME:
+            raise InputError("vLLM reads no winners for these. To call kernelpick's own ops, plan without --engine")
+        fields, requires = self._ops[call.op]
+        try:
+            family = check_fields(call.op, fields, call.shape)
+        except InputError as error:
+            raise InputError(f"{call.op}'s {error}") from None
+        if objection := parse_rule(requires).objection(family):
+            raise InputError(f"{call.op} {objection}")
+        return call.op, Values({f.name: family[f.name] for f in fields if family[f.name] != f.default})
+
+    def add(self, call: Call, tokens: Iterable[int], calls: int = 1) -> None:
+        """Skips the part if the op does not take its shape."""
+        try:
+            key = self.key(call)
+        except InputError as error:
+            self.skip(call.part, str(error))
+            return
+        family = self.families.setdefault(key, Family(*key))
+        family.parts[call.part] = None
+        for size in tokens:
+            family.calls[size] = family.calls.get(size, 0) + calls
+
+    def skip(self, part: str, reason: str) -> None:
+        self.skipped.setdefault(reason, {})[part] = None
+
+    def assume(self, note: str) -> None:
+        self.assumed[note] = None
+
+    @property
+    def remarks(self) -> list[str]:
+        skipped = [f"skipped {', '.join(parts)}: {reason}" for reason, parts in self.skipped.items()]
+        return skipped + [f"assumed: {note}" for note in self.assumed]
+
+    @property
+    def budget(self) -> str:
+        sizes = sum(len(family.calls) for family in self.families.values())
+        seconds = sizes * (_SECONDS_PER_VLLM_SIZE if self._engine else _SECONDS_PER_SIZE)
+        return f"{min(_MAX_MINUTES, -(seconds // -60))}m"
+
+    def to_yaml(self, name: str, remarks: Iterable[str]) -> str:
+        """Each workload is one line that needs no other, so that any may be deleted."""
+        lines = [line for remark in remarks for line in _comment(remark, "")]
+        lines += [f"name: {json.dumps(_printable(name)[:MAX_NAME], ensure_ascii=False)}"]
+        lines += [f"budget: {self.budget}", "workloads:"]
+        workloads = nodes = 0
+        for family in self.families.values():
+            lines += _comment(", ".join(family.parts), "  ")
+            shape = ", ".join(f"{key}: {_scalar(value)}" for key, value in family.shape.items())
+            sizes = sorted(family.calls)
+            for first in range(0, len(sizes), MAX_SIZES):
+                tokens = sizes[first : first + MAX_SIZES]
+                calls = [family.calls[size] for size in tokens]
+                is_even = len(set(calls)) == 1
+                weight = "" if set(calls) == {1} else f", weight: {calls[0] if is_even else calls}"
+                lines.append(f"  - {{op: {family.op}, shape: {{{shape}}}, tokens: {tokens}{weight}}}")
+                workloads += 1
+                nodes += 24 + 2 * len(family.shape) + len(tokens) * (1 if is_even else 2)
+        text = "\n".join(lines) + "\n"
+        if workloads > MAX_WORKLOADS or nodes > MAX_NODES or len(text.encode()) > MAX_BYTES:
+            raise InputError(
+                f"that makes {workloads} workloads, more than a campaign holds ({MAX_WORKLOADS} workloads, "
+                f"{MAX_NODES} values, {MAX_BYTES >> 20} MiB). Plan fewer files or rows at a time, or lower --max-tokens"
+            )
+        return text
+
+
+def _scalar(value: Value) -> str:
+    """A string is one of an op's choices, so a plain word unless it starts as a number does."""
+    return value if isinstance(value, str) and value[0].isalpha() else json.dumps(value)
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _comment(text: str, indent: str) -> list[str]:
+    return textwrap.wrap(_printable(text), 120, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}#   ")

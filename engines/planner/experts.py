@@ -1,0 +1,50 @@
+"""The calls that run one rank's routed experts. Each function raises `InputError` where no op can."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelpick.core.errors import InputError
+from kernelpick.engines.planner.draft import Call
+from kernelpick.engines.vllm.triton_moe import fields as vllm
+
+
+class Experts(NamedTuple):
+    """`ranks` ranks hold `held` experts each, and a token's `top_k` are drawn from all of them."""
+
+    model_dim: int
+    inter_dim: int
+    held: int
+    top_k: int
+    activation: str
+    dtype: str
+    ranks: int = 1
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"model_dim": self.model_dim, "inter_dim": self.inter_dim, "experts": self.held, "top_k": self.top_k}
+
+
+def mxfp4_calls(experts: Experts) -> list[Call]:
+    """Those of `kernels.moe_experts`. The layout is left to the tuner."""
+    _expect_bf16(experts)
+    return [
+        Call("expert sorting", "moe_sort", {"experts": experts.held, "top_k": experts.top_k}),
+        Call("experts' gate and up", "moe_stage1", {**experts.sizes, "activation": experts.activation}),
+        Call("experts' down", "moe_stage2", experts.sizes),
+    ]
+
+
+def vllm_call(experts: Experts, method: str | None, block: Sequence[int]) -> Call:
+    """`method` is how the weights are quantised, if they are, with a scale for each `block`."""
+    _expect_bf16(experts)
+    if method and (method, *block) != ("fp8", vllm.SCALE_BLOCK, vllm.SCALE_BLOCK):
+        raise InputError(f"the weights are {method}, and {vllm.NAME} takes bf16, or FP8 in blocks of 128 x 128")
+    dtype = "fp8_block" if method else "bf16"
+    return Call("experts", vllm.NAME, {**experts.sizes, "dtype": dtype, "expert_ranks": experts.ranks})
+
+
+def _expect_bf16(experts: Experts) -> None:
+    if experts.dtype != "bf16":
+        raise InputError(f"the ops for experts take bf16 activations, not {experts.dtype}")

@@ -1,0 +1,1 @@
+"""vLLM: its plugin, its kernels and its files."""

@@ -1,0 +1,96 @@
+"""What the plugin does. It touches no GPU: every target's files are written, and vLLM picks its own by name."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.values import Values, content_hash
+from kernelpick.engines.vllm.config_files import snapshot_files
+from kernelpick.engines.vllm.triton_moe.excerpt import installed
+from kernelpick.engines.vllm.triton_moe.fields import NAME
+from kernelpick.engines.vllm.triton_moe.files import files_for, tuned_files
+from kernelpick.resolver.sources import Source
+
+VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
+TIMEOUT_S = 5.0
+# Marks a folder as the plugin's own.
+_MARK = ".kernelpick"
+
+
+def provide_files(log: logging.Logger) -> None:
+    given = os.environ.get(VARIABLE)
+    theirs = Path(given).absolute() if given else None
+    if theirs and (theirs / _MARK).exists():
+        return  # The parent process made it. Taking it over keeps all ranks on one snapshot.
+    settings = Settings.from_environment()
+    source = Source(settings.source, TIMEOUT_S, settings)
+    snapshot = source.named(settings.pin) if settings.pin else source.first()
+    tuned, notes = _current_files(snapshot)
+    for note in notes:
+        log.warning("kernelpick: %s", note)
+    files = snapshot_files(snapshot, None) | tuned
+    links = {entry.name: entry for entry in theirs.iterdir()} if theirs and theirs.is_dir() else {}
+    if shadowed := sorted(files.keys() & links.keys()):
+        log.info("kernelpick: %d files in %s are used in place of ours, such as %s", len(shadowed), theirs, shadowed[0])
+    if not (files := {name: text for name, text in files.items() if name not in links}):
+        log.info("kernelpick: snapshot %s has no files to add for vLLM", snapshot.digest[:12])
+        return
+    try:
+        folder = _shared_folder(settings.cache_folder.absolute() / "vllm", files, links)
+    except OSError:
+        folder = _new_folder(None, files, links)
+    os.environ[VARIABLE] = str(folder)
+    log.info("kernelpick: snapshot %s gives vLLM %d MoE files, in %s", snapshot.digest[:12], len(files), folder)
+
+
+def _current_files(snapshot: Snapshot) -> tuple[dict[str, str], list[str]]:
+    """Judges winners by this engine's kernel and compiler: a config that they refuse would stop it."""
+    if NAME not in snapshot.ops or installed() is None or not all(map(importlib.util.find_spec, ("torch", "triton"))):
+        return tuned_files(snapshot, None)
+    from kernelpick.engines.vllm.triton_moe.op import OP
+    from kernelpick.kernels.authoring.launch import triton
+
+    if OP is None:
+        return {}, [f"the winners of {NAME} are left out, since they cannot be checked against this vLLM"]
+    return files_for(snapshot, None, OP.spec, Values(triton=triton.__version__))
+
+
+def _shared_folder(parent: Path, files: Mapping[str, str], links: Mapping[str, Path]) -> Path:
+    """Named by its content and renamed into place, so that processes which start together never see half of it."""
+    folder = parent / content_hash([dict(files), sorted(map(str, links.values()))])[:24]
+    if not folder.exists():
+        parent.mkdir(parents=True, exist_ok=True)
+        made = _new_folder(parent, files, links)
+        try:
+            made.rename(folder)
+        except OSError:  # Another process came first.
+            shutil.rmtree(made, ignore_errors=True)
+    # vLLM raises on a file that it cannot parse.
+    if any((folder / name).read_bytes() != text.encode() for name, text in files.items()) or not all(
+        (folder / name).is_symlink() for name in links
+    ):
+        raise OSError(f"{folder} was changed")
+    return folder
+
+
+def _new_folder(parent: Path | None, files: Mapping[str, str], links: Mapping[str, Path]) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="kernelpick-vllm-", dir=parent))
+    try:
+        for name, text in {**files, _MARK: ""}.items():
+            if Path(name).name != name:
+                raise ValueError(f"{name!r} is not a file's name")
+            (folder / name).write_bytes(text.encode())
+        for name, entry in links.items():
+            (folder / name).symlink_to(entry)
+    except Exception:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder

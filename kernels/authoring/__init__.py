@@ -1,0 +1,1 @@
+"""What an op is defined with."""

@@ -1,0 +1,112 @@
+"""Ops and variants: an op's description joined to its code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelpick.core.errors import InputError
+from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.needs import note_need
+from kernelpick.core.spec.op import Default, OpSpec, Param, VariantSpec
+from kernelpick.core.values import Value
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.source import source_of
+from kernelpick.kernels.authoring.tolerance import Tolerance
+from kernelpick.kernels.runtime.dispatch import dispatch
+
+Shape = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One implementation of an op.
+
+    Attributes:
+        run: Called as `run(config, *arguments)`, with the arguments in the order that the op's `inputs` gives.
+            It writes the outputs in place.
+        space: Each parameter's values, or a `Param` for one that only some targets have.
+        supports: The rule for which shapes, configs and targets are legal.
+        search: A rule that narrows which legal configs are worth measuring.
+        replayable: Promises that `run` does nothing but launch `@kernel`s on its arguments and on `workspace`
+            tensors. Dispatch then replays those launches, at half the host time.
+        needs: The import name of a module that `run` imports when it is called, such as `aiter.fused_moe`. Where that
+            is not installed, the variant is not measured. Where it is, every winner is timed against the variant.
+    """
+
+    name: str
+    run: Callable[..., None]
+    space: Mapping[str, Sequence[Value] | Param] = field(default_factory=dict)
+    supports: str = "True"
+    search: str = "True"
+    replayable: bool = False
+    needs: str | None = None
+
+    def describe(self) -> VariantSpec:
+        source, compiles = source_of(self.run)
+        params = {name: p if isinstance(p, Param) else Param(list(p)) for name, p in self.space.items()}
+        spec = VariantSpec(self.name, source, params, self.supports, self.search, compiles)
+        if self.needs:
+            note_need(spec, self.needs)
+        return spec
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation with a contract and a reference.
+
+    Attributes:
+        fields: The shape's fields, besides `tokens`.
+        defaults: The untuned choices, best first. The last should be plain PyTorch: speed-ups are given over it.
+        inputs: Makes a call's arguments by name, outputs included, from a shape and an `Inputs`.
+        reference: Takes those arguments by name. Gives, in higher precision, the wanted value of each one that
+            a variant writes. All the others must come back unchanged.
+        tolerance: How close the outputs must be, for a shape: one for all, or one for each by name.
+        cold: The arguments that an engine reads from memory rather than from cache: the weights.
+        examples: Shapes for `selftest` and for compiling the defaults. Between them they should reach every
+            default, and include sizes that no tile divides.
+        cold_share: Takes the arguments by name, and gives the share of the `cold` ones that this call reads,
+            such as that of the experts that have a token. By default all.
+        requires: The rule for which families exist at all.
+    """
+
+    name: str
+    summary: str
+    fields: Sequence[Field]
+    variants: Sequence[Variant]
+    defaults: Sequence[Default]
+    inputs: Callable[[Shape, Inputs], dict[str, Any]]
+    reference: Callable[..., Mapping[str, torch.Tensor]]
+    tolerance: Callable[[Shape], Tolerance | Mapping[str, Tolerance]]
+    cold: Sequence[str] = ()
+    examples: Sequence[Shape] = ()
+    cold_share: Callable[..., float] | None = None
+    requires: str = "True"
+
+    def __post_init__(self) -> None:
+        if len(self.runs) != len(self.variants):
+            raise InputError(f"op {self.name} has two variants of one name")
+
+    def bytes_read(self, arguments: Mapping[str, Any]) -> int:
+        """How much of its `cold` arguments a call reads."""
+        nbytes = sum(arguments[name].nbytes for name in self.cold if isinstance(arguments[name], torch.Tensor))
+        return round(nbytes * (self.cold_share(**arguments) if self.cold_share else 1))
+
+    @functools.cached_property
+    def runs(self) -> dict[str, Callable[..., None]]:
+        return {variant.name: variant.run for variant in self.variants}
+
+    @functools.cached_property
+    def replayable(self) -> set[str]:
+        return {variant.name for variant in self.variants if variant.replayable}
+
+    @functools.cached_property
+    def spec(self) -> OpSpec:
+        variants = {variant.name: variant.describe() for variant in self.variants}
+        return OpSpec(self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires)
+
+    dispatch = dispatch

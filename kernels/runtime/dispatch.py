@@ -1,0 +1,184 @@
+"""The one dispatch decision: which candidate runs for a call."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.lookup.choice import Choice
+from kernelpick.core.lookup.choose import safe_defaults
+from kernelpick.core.lookup.family_choice import FamilyChoice
+from kernelpick.core.lookup.summary import summary
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.values import Candidate, Values, spell
+from kernelpick.kernels.authoring.launch import Recording, current_device, triton
+from kernelpick.kernels.runtime import hardware
+from kernelpick.kernels.runtime.calls import Call
+from kernelpick.kernels.runtime.fallback import Fallback
+from kernelpick.resolver import Resolver
+from kernelpick.resolver.tally import Counter, Question
+
+if TYPE_CHECKING:
+    from kernelpick.kernels.authoring.op import Op
+
+MAX_CACHED = 2**14
+_OWNER = "dispatch"
+_IS_HIP = torch.version.hip is not None
+_Tensor = torch.Tensor
+_log = logging.getLogger("kernelpick")
+# A profiler adds to this list, and hears only of launches that go through Triton's JIT.
+_LAUNCH_HOOKS: list[Any] = getattr(triton.knobs.runtime.launch_enter_hook, "calls", []) if triton else []
+
+
+class _Decision(NamedTuple):
+    run: Callable[..., None]
+    config: Any
+    recording: Recording | None
+    counter: Counter
+
+
+class Dispatcher:
+    """Its resolver holds updates back, so that what a call runs changes only when the engine adopts one."""
+
+    def __init__(self, resolver: Resolver | None) -> None:
+        self.decisions: dict[tuple[Any, ...], _Decision] = {}
+        # Unlike the decisions, these outlast an update.
+        self.calls: dict[tuple[Any, ...], Call] = {}
+        self.prepared: tuple[Snapshot, set[tuple[Any, ...]]] | None = None
+        self._resolver = resolver and self._attach(resolver)
+        self.warmed_tokens = 0
+        self.fallback = Fallback()
+        self._described: set[Op] = set()
+        self._announced: set[Target] = set()
+        self.lock = threading.Lock()
+
+    def _attach(self, resolver: Resolver) -> Resolver:
+        resolver._holds, resolver._on_adopt = True, self.start_afresh
+        resolver._retire(_OWNER)
+        return resolver
+
+    def resolver(self, op: Op | None = None) -> Resolver:
+        with self.lock:
+            if self._resolver is None:
+                self._resolver = self._attach(Resolver(hold_updates=True))
+            if op is not None and op not in self._described:
+                self._resolver._describe(op.spec)
+                self._described.add(op)
+            return self._resolver
+
+    def start_afresh(self) -> None:
+        self.decisions = {}
+        if self._resolver:
+            self._resolver._retire(_OWNER)
+
+    def first_call(
+        self, key: tuple[Any, ...], op: Op, device: int, arguments: tuple[Any, ...], shape: dict[str, Any]
+    ) -> None:
+        if len(self.decisions) >= MAX_CACHED:
+            self.start_afresh()
+        if len(self.calls) >= MAX_CACHED:
+            self.calls = dict(list(self.calls.items())[MAX_CACHED // 2 :])
+        # Taken first, so that a decision from before an update never lands among those after it.
+        decisions = self.decisions
+        resolver, call = self.resolver(op), Call.of(op, device, shape, arguments)
+        self.announce(device)
+
+        def launch(candidate: Candidate) -> Recording | None:
+            run = functools.partial(op.runs[candidate.variant], candidate.config, *arguments)
+            if device >= 0 and candidate.variant in op.replayable:
+                return Recording.of(run, [argument for argument in arguments if isinstance(argument, _Tensor)])
+            run()
+            return None
+
+        question, choice, candidates = self.options(resolver._snapshot, call)
+        ran, recording = self.fallback.attempt(call, candidates, launch)
+        counter = resolver._counter(_OWNER, question, choice)
+        counter.hit &= ran == candidates[0]
+        counter.n += 1
+        decisions[key], self.calls[key] = _Decision(op.runs[ran.variant], ran.config, recording, counter), call
+
+    def options(self, snapshot: Snapshot, call: Call) -> tuple[Question, Choice, list[Candidate]]:
+        """A call's lookup, its choice, and what to try: that choice and then the defaults."""
+        resolver, target = self.resolver(call.op), hardware.target_of(call.device)
+        question = resolver._question(call.op.name, tokens=None, family=dict(call.shape), **_asker(call.device))
+        choice = resolver._lookup(snapshot, question)
+        defaults = safe_defaults(snapshot, call.op.spec, target, question.shape, question.toolchain)
+        return question, choice, [Candidate(choice.variant, Values(choice.config)), *defaults]
+
+    def announce(self, device: int) -> None:
+        """One line for each target, at its first call."""
+        if (target := hardware.target_of(device)) not in self._announced:
+            self._announced.add(target)
+            if _log.isEnabledFor(logging.INFO):
+                _log.info("kernelpick: %s", summary(self.resolver()._snapshot, target, hardware.toolchain_for(target)))
+
+
+_dispatcher = Dispatcher(None)
+# Another thread may hold the lock at a fork, and does not exist in the child.
+os.register_at_fork(after_in_child=lambda: setattr(_dispatcher, "lock", threading.Lock()))
+
+
+def current() -> Dispatcher:
+    return _dispatcher
+
+
+def _asker(device: int) -> dict[str, Any]:
+    target = hardware.target_of(device)
+    return {"target": target.name, "toolchain": spell(hardware.toolchain_for(target), ",")}
+
+
+def resolve_family(op: Op, device: int, family: dict[str, Any]) -> FamilyChoice:
+    return _dispatcher.resolver(op).resolve_family(op.name, **_asker(device), **family)
+
+
+def use_resolver(resolver: Resolver | None) -> None:
+    """Makes every op's function ask `resolver`, which from then on holds updates until `adopt_update`.
+
+    With None, the next call makes a default `Resolver()`.
+    """
+    global _dispatcher
+    _dispatcher = Dispatcher(resolver)
+
+
+def report_step(tokens: int) -> None:
+    """Counts a graph's replay at this size, for every family that was called so far. A replay makes no lookup."""
+    _dispatcher.resolver().report_step(tokens)
+
+
+def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
+    """Resolves `shape` for the first argument's device, and runs the choice on `arguments`.
+
+    The shape must settle each tensor's sizes, and the other arguments must be hashable.
+    """
+    device = arguments[0].get_device()
+    if device >= 0 and device != current_device():
+        with torch.cuda.device(device):
+            return dispatch(op, *arguments, **shape)
+    # Everything else that Triton specialises a kernel on goes into the key.
+    traits, pointers = [op, device, *shape, *shape.values()], []
+    for argument in arguments:
+        if isinstance(argument, _Tensor):
+            pointer = argument.data_ptr()
+            pointers.append(pointer)
+            traits += argument.stride(), argument.dtype, pointer & 15
+            if _IS_HIP:  # Buffer instructions are used on storage under 2 GiB.
+                traits.append(argument.untyped_storage().size() >> 31)
+        else:
+            traits.append(argument)
+    key, dispatcher = tuple(traits), _dispatcher
+    decision = dispatcher.decisions.get(key)
+    if decision is None:
+        return dispatcher.first_call(key, op, device, arguments, shape)
+    decision.counter.n += 1
+    if decision.recording is None or _LAUNCH_HOOKS:
+        decision.run(decision.config, *arguments)
+    else:
+        decision.recording.replay(device, pointers)
+    return None

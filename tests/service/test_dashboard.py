@@ -1,0 +1,335 @@
+"""The dashboard in headless Chromium, on a real server, and a campaign's report."""
+
+import json
+import math
+import os
+import random
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import httpx
+import pytest
+import sqlalchemy as sa
+
+from benchmarks.server import TARGET, publish
+from kernelpick.core.snapshot.trial import Build, Trial
+from kernelpick.core.spec.baselines import baseline_of
+from kernelpick.core.spec.op import Default, VariantSpec
+from kernelpick.core.usage.counts import Usage
+from kernelpick.core.values import Candidate, Values
+from kernelpick.service.dashboard.campaign import html_report, markdown_report, search_of
+from kernelpick.service.dashboard.charts import Axis
+from kernelpick.service.dashboard.importance import importances
+from kernelpick.store import Store, tables
+from kernelpick.store.progress import Outcome
+from kernelpick.tuner import Workload
+from tests.support.harness import run, run_json, server
+from tests.support.simulated import Device, staircase, tiled_op
+
+MARKUP = '<img src=x onerror="document.title=1"> | *a* {{ 7 * 7 }}'
+TOKEN = "reads"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not found:
+        assert not os.environ.get("KERNELPICK_REQUIRE_BROWSER"), "no Chromium on PATH"
+        pytest.skip("needs Chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=found, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def page(browser):
+    """It fails the test if it logs an error or asks another host for anything."""
+    context = browser.new_context(http_credentials={"username": "any", "password": TOKEN})
+    page, asked, errors = context.new_page(), [], []
+    page.set_default_timeout(20_000)
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+    yield page
+    context.close()
+    assert ([url for url in asked if not url.startswith(("http://127.0.0.1:", "file:"))], errors) == ([], [])
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A finished campaign with failures, an imported table, traffic, and a run that is under way."""
+    folder = tmp_path_factory.mktemp("dashboard")
+    db = str(folder / "tuned.db")
+    spec = tiled_op(a=[0, 2, 5, 8], b=[1, 3, 7])
+    variants = {**spec.variants, "torch": VariantSpec("torch", "v1", {})}
+    device = Device(
+        replace(spec, variants=variants, defaults=[*spec.defaults, Default("torch", {})]),
+        lambda c, shape: 90 if not c else None if c["b"] == 7 else staircase(c, shape),
+    )
+    device.floor = lambda op, shape, deadline: (4096, 5.0)
+    device.tune(db, [16, 128])
+    table = "gfx,cu_num,M,N,K,kernelId,splitK,us,kernelName\n"
+    table += "".join(f"gfx950,256,{m},64,128,{m},0,{m / 4},<b>k{m}</b>\n" for m in (16, 32))
+    (folder / "a8w8_blockscale_tuned_gemm.csv").write_text(table)
+    run("import", folder / "a8w8_blockscale_tuned_gemm.csv", "--db", db)
+    with Store(db) as store:
+        asked = [(16, 75, {}), (9999, 20, {}), (16, 5, {"triton": "3.9.0"})]
+        store.add_usage([Usage("tiled", "mi355x", Values(t), Values(tokens=n, width=64), 0, c) for n, c, t in asked])
+        (subject,) = store.subjects("tiled")
+        running = store.begin_campaign({"name": MARKUP, "budget": 3600}, "mi355x", subject.toolchain, [])
+        good, bad = (Candidate("tiles", Values(tile=tile)) for tile in (1, 2))
+        store.add_trials(running, subject, [Trial(good, "", 16, "ok", "", (5.0,)), Trial(bad, "", 16, "crash", MARKUP)])
+        store.add_builds(subject, [Build(good, "", "ok", "", {"vgprs": 200, "spills": 13})])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERNELPICK_TOKEN", TOKEN)
+        with server(db) as url:
+            patch.undo()
+            yield db, url
+
+
+def text(page, selector="main"):
+    return " ".join(page.inner_text(selector).split())
+
+
+def test_from_the_targets_to_a_miss_a_curl_line_and_the_family(page, tuned):
+    page.goto(tuned[1])
+    assert "75.0% of 100 lookups covered 2 shapes missed" in text(page)
+    assert "measured with triton 3.6.0, not 3.9.0" in text(page)
+    page.click("text=tokens=9999")
+    assert "near" in text(page, "#choice h2")
+    page.fill("[name=shape]", "tokens = 128, width=64")
+    page.click("button")
+    assert "exact" in text(page, "#choice h2")
+    assert re.fullmatch(r"\d+ winners? (is|are) for other ranges of tokens", text(page, "#notes"))
+    curl, _, header, url = shlex.split(page.inner_text("#curl"))
+    choice = httpx.get(url, headers=[header.replace("$KERNELPICK_TOKEN", TOKEN).split(": ")]).json()
+    assert (curl, choice["reason"] in text(page, "#choice")) == ("curl", True)
+    page.click("text=the whole family")
+    assert page.locator("svg rect").count() == page.locator(".tag.measured").count() > 1
+    assert all(page.locator(f"svg .{line} polyline").count() == 1 for line in ("best", "torch", "floor"))
+    assert f"{choice['latency_us']:.2f}" in text(page, "table")
+
+
+def test_the_form_explains_bad_input_and_offers_each_op_a_shape(page, tuned):
+    page.goto(f"{tuned[1]}/which")
+    page.select_option("[name=op]", "gemm")
+    page.click("button")
+    assert "/v1/resolve/gemm?" in page.inner_text("#curl")
+    page.fill("[name=shape]", f"tokens={MARKUP}")
+    page.click("button")
+    assert "is not name=value" in text(page, "[role=alert]")
+    assert page.input_value("[name=shape]") == f"tokens={MARKUP}"
+
+
+def test_the_form_opens_on_a_target_and_shape_that_have_a_winner(page, tuned):
+    for op, evidence in (("aiter.a8w8_blockscale_gemm", "imported"), ("tiled", "measured"), ("gemm", "measured")):
+        page.goto(f"{tuned[1]}/which?op={op}")
+        assert evidence in text(page, "#choice h2")
+
+
+def test_a_family_that_is_stale_for_an_engine_says_so_everywhere(page, tuned):
+    page.goto(f"{tuned[1]}/families")
+    page.select_option("[name=only]", "stale")
+    page.click("button")
+    assert (text(page, "h1"), page.locator(".tag", has_text="stale").count()) == ("Families 1", 1)
+    page.click("td a")
+    assert "Stale: measured with triton 3.6.0, not 3.9.0" in text(page)
+
+
+def test_a_target_lists_the_families_that_its_card_counts(page, tuned):
+    page.goto(tuned[1])
+    assert "1 families measured 1 families imported" in text(page)
+    page.click("text=its families")
+    assert page.locator("td a").count() == 2
+
+
+def test_campaigns_show_their_searches_and_users_text_stays_text(page, tuned):
+    page.goto(f"{tuned[1]}/campaigns")
+    page.click("tr:nth-child(2) a")
+    assert text(page, "h1").startswith(MARKUP)
+    assert (page.locator("img").count(), page.locator("meta[http-equiv=refresh]").count()) == (0, 1)
+    assert f"crash 1 tiles(tile=2): {MARKUP}" in text(page)
+    assert "1 of 1 compiled candidate spill" in text(page)
+    page.goto(f"{tuned[1]}/campaign?id=1")
+    assert (page.locator("svg").count(), page.locator("meta[http-equiv=refresh]").count()) == (2, 0)
+    assert all(words in text(page) for words in ("finished", "Which parameters mattered · ", "incorrect"))
+
+
+def test_on_a_phone_times_are_in_view_and_nothing_is_squeezed(page, tuned):
+    page.set_viewport_size({"width": 390, "height": 800})
+    for path in ("", "families?op=tiled", "campaign?id=1"):
+        page.goto(f"{tuned[1]}/{path}")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert page.locator("td.long, td.config").first.bounding_box()["width"] > 250
+    times = page.locator("th", has_text="µs").bounding_box()
+    assert times["x"] + times["width"] < 390
+    assert page.locator("svg text").first.bounding_box()["height"] >= 10
+
+
+def test_imported_families_and_the_history(page, tuned):
+    page.goto(f"{tuned[1]}/families")
+    page.fill("[name=q]", "N=64")
+    page.click("button")
+    page.click("td a")
+    assert all(words in text(page) for words in ("<b>k32</b>", "imported", "kernelpick did not measure them"))
+    page.click("nav >> text=Snapshots")
+    page.click("text=what changed >> nth=-1")
+    assert "tiled on mi355x" in text(page)
+    assert page.locator(".tag.good").count() > 0
+
+
+def test_many_families_are_paged(page, db):
+    publish(db, range(130))
+    with server(db) as url:
+        page.goto(f"{url}/families?target={TARGET}")
+        first = page.locator("td a").all_inner_texts()
+        page.click("text=Next")
+        assert (len(first), len({*first, *page.locator("td a").all_inner_texts()})) == (100, 130)
+
+
+def test_an_empty_database_says_what_to_do(page, db):
+    with server(db) as url:
+        hints = {"": f"KERNELPICK_SOURCE={url}", "campaigns": "kernelpick tune", "snapshots": "Nothing has been"}
+        for path, hint in (hints | {"families?q=zzz": "kernelpick import"}).items():
+            page.goto(f"{url}/{path}")
+            assert hint in text(page)
+
+
+def test_every_page_needs_the_token_and_survives_any_query(tuned):
+    draw = random.Random(0)
+    values = ["", "1", "-1", "9" * 30, "٣", "[]", "[" * 900, '{"a":[1]}', "null", "abcd", "tiled", "mi355x", "\0", "="]
+    names = ["id", "family", "page", "op", "target", "old", "new", "shape", "toolchain", "q", "was"]
+    with httpx.Client(base_url=tuned[1], auth=("", TOKEN)) as client:
+        for path in ("/", "/families", "/family", "/campaigns", "/campaign", "/snapshots", "/diff", "/which"):
+            assert client.get(path, auth=None).status_code == 401
+            for _ in range(25):
+                query = {name: draw.choice(values) for name in draw.sample(names, 6)}
+                assert client.get(path, params=query).status_code in (200, 404, 414, 422), (path, query)
+
+
+def test_a_report_is_one_file_and_needs_no_fastapi(page, tuned, tmp_path):
+    script = "import sys; sys.modules['fastapi'] = None; from kernelpick.cli import main; main()"
+    arguments = ["report", "--html", tmp_path / "result.html", "--campaign", "1", "--db", tuned[0]]
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True)
+    page.goto((tmp_path / "result.html").as_uri())
+    assert (page.locator("svg").count(), page.locator("nav, script, [src]").count()) == (2, 0)
+
+
+def test_a_markdown_report_holds_the_served_times_and_escapes_names(tuned):
+    db = tuned[0]
+    served = run_json("resolve", "tiled", "--target", "mi355x", "tokens=128", "width=64", "--db", db)
+    tables = json.loads(run("report", "--markdown", "--campaign", "1", "--json", "--db", db).stdout)["markdown"]
+    assert [row.split(" | ")[2] for row in tables.splitlines() if row.startswith("| 128 ")] == [
+        f"{served['latency_us']:.2f}"
+    ]
+    assert run("report", "--markdown", "--db", db).stdout.startswith(
+        r'### \<img src=x onerror="document.title=1"\> \| \*a\*'
+    )
+    assert "unknown campaign 'nope'" in run("report", "--markdown", "--campaign", "nope", "--db", db, status=2).stderr
+    assert "the database itself" in run("report", "--html", db, "--db", db, status=2).stderr
+
+
+def test_a_run_that_was_killed_is_not_shown_as_running_for_ever(db):
+    with Store(db) as store:
+        store.begin_campaign({"name": "killed", "budget": 60}, "cpu", {}, [])
+    with sa.create_engine(f"sqlite:///{db}").begin() as connection:
+        connection.execute(tables.campaigns.update().values(created_at=datetime.now(UTC) - timedelta(hours=1)))
+    assert "Abandoned" in run("report", "--markdown", "--db", db).stdout
+
+
+def reports(db):
+    with Store(db) as store:
+        progress = store.progress()
+        return markdown_report(progress), html_report(store, progress)
+
+
+def test_a_report_leaves_out_a_family_that_the_campaign_no_longer_lists(db):
+    device = Device(tiled_op(a=[5]))
+    for width in (256, 512):
+        device.tune(db, [16], shape={"width": width})
+    assert [("width=256" in report, "width=512" in report) for report in reports(db)] == [(False, True)] * 2
+
+
+def test_reports_clip_a_slow_start_name_the_baseline_and_count_trials_as_tune_does(db):
+    slow = {"tile": 16, "a": 0}  # The default, which is timed first.
+    device = Device(tiled_op(a=[0, 5]), lambda config, shape: 5000 if config == slow else staircase(config, shape))
+    (first,) = device.tune(db, [16]).families
+    with Store(db) as store:
+        progress = store.progress()
+        chart = search_of(store, progress, progress.families[0]).descent
+    assert chart.ceiling < 3 < 100 < max(chart.clipped)
+    markdown, html = reports(db)
+    assert f"Finished: {first.trials} trials and " in markdown
+    assert ("The axis is clipped" in html, html.count("<path ")) == (True, len(chart.clipped))
+    assert all("best public kernel" in report for report in (markdown, html))
+    assert baseline_of("moe_stage2", {}).name == "unfused PyTorch"
+    (second,) = device.tune(db, [16, 64]).families
+    assert f"{first.trials + second.trials} trials in 2 runs ({second.trials} new" in reports(db)[0]
+
+
+def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
+    device = Device(tiled_op())
+    device.tune(db, [16], Workload(op="tiled", shape={"width": 32}, tokens=[16]), name="earlier")
+    sizes = {64: [16], 32: [16, 64], 128: [16], 256: [16]}
+    families = [{"op": "tiled", "family": {"width": width}, "tokens": tokens} for width, tokens in sizes.items()]
+    with Store(db) as store:
+        subject = replace(store.subjects("tiled")[0], family=Values(width=128))
+        number = store.begin_campaign(
+            {"name": "cut", "budget": 30, "families": families}, "mi355x", subject.toolchain, []
+        )
+        store.add_trials(number, subject, [Trial(Candidate("tiled", Values(tile=16)), "v1", 16, "ok", "", (5.0,))])
+        store.end_campaign(number, "failed")
+    device.tune(db, [16], shape={"width": 256}, name="later")
+    left = "Of 4 families: 1 not reached, 1 tried without a winner, 1 tuned at only some sizes."
+    states = {64: "earlier winners stand", 32: "no winner at 1 of 2 sizes", 128: "no winner", 256: "not reached"}
+    with Store(db) as store:
+        ended = store.progress(number)
+        for recorded, elapsed_s, word, cause in [
+            ("failed", 33, "Out of budget", "The budget of 30 s ran out"),
+            ("finished", 33, "Out of budget", "The budget of 30 s ran out"),
+            ("failed", 5, "Failed", "an error before the end of its budget"),
+            ("interrupted", 33, "Interrupted", "The same command resumes"),
+        ]:
+            progress = replace(ended, status=recorded, started_at=ended.finished_at - timedelta(seconds=elapsed_s))
+            markdown, html = markdown_report(progress), html_report(store, progress)
+            assert all(words in report for words in (cause, left, "width=256") for report in (markdown, html))
+            assert f"{word}: 1 trial " in markdown
+            assert all(f"| width={width} | {state} |" in markdown for width, state in states.items())
+
+
+def test_the_tuner_records_the_families_that_it_will_not_reach(db):
+    Device(tiled_op()).tune(db, [16], Workload(op="Tiled", shape={"Width": "128"}, tokens=[16]), budget=1e-6)
+    assert "| width=128 | not reached |" in reports(db)[0]
+
+
+def test_a_run_whose_candidates_all_failed_says_so(db):
+    Device(tiled_op(), lambda config, shape: None).tune(db, [16])
+    markdown, html = reports(db)
+    assert ("Failed: " in markdown, "no winner: every candidate failed" in html) == (True, True)
+
+
+def test_a_parameter_gets_no_credit_for_its_companion():
+    draw, outcomes = random.Random(0), []
+    for number in range(200):
+        real = draw.choice([1, 2, 4])
+        config = Values(real=real, companion=real if draw.random() < 0.6 else draw.choice([1, 2, 4]), noise=number % 5)
+        outcomes.append(Outcome(Candidate("v", config), 1, "ok", "", real * math.exp(draw.gauss(0, 0.02))))
+    first, *_ = importances(outcomes)
+    assert (first.parameter, first.best, first.share > 0.97, round(first.cost)) == ("real", 1, True, 4)
+    assert importances(outcomes[:5]) == []
+
+
+@pytest.mark.parametrize("base", [0, 2, 10])
+def test_any_axis_has_a_few_distinct_ticks_inside_it(base):
+    draw = random.Random(base)
+    for _ in range(500):
+        low = 10 ** draw.uniform(-2, 5) if base == 10 else draw.randint(1, 5000)
+        values = [low, low * draw.choice([1, 1.01, 1.5, 3, 50, 10**8])]
+        axis = Axis("", values, base, 0, 100)
+        assert 1 <= len({label for _, label in axis.ticks}) == len(axis.ticks) <= 14, values
+        assert all(0 < axis.place(value) < 100 or not base for value in values)

@@ -1,0 +1,89 @@
+"""What every op's test file needs."""
+
+import contextlib
+import os
+from unittest import mock
+
+import torch
+import triton
+
+from kernelpick.core.hardware.target import CPU, parse_target
+from kernelpick.kernels.runtime import hardware
+from kernelpick.tuner.child.check import Case
+from kernelpick.tuner.workflows import selftest
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def target_for(device):
+    if INTERPRETED:
+        return parse_target("gfx950")
+    return hardware.target_of(0 if device == "cuda" else -1)
+
+
+def sample_candidates(op, shape, target, each):
+    """On the CPU, all of them. The interpreter is slow, and gets one candidate of each Triton variant."""
+    if INTERPRETED:
+        found = {c.variant: c for c in selftest.sample_candidates(op.spec, shape, target, 1)}
+        return [candidate for name, candidate in found.items() if op.spec.variants[name].compiles]
+    return selftest.sample_candidates(op.spec, shape, target, 99 if target.backend == "cpu" else each)
+
+
+@contextlib.contextmanager
+def forced(op, choose):
+    """Makes the op's function run the candidate that `choose` gives for its shape."""
+
+    def dispatch(*arguments, **shape):
+        candidate = choose(op.spec.shape(shape))
+        op.runs[candidate.variant](candidate.config, *arguments)
+
+    with mock.patch.dict(op.__dict__, dispatch=dispatch):
+        yield
+
+
+def every_variant(op, device, call, each=1):
+    """What `call` gives as it is served, and then with the defaults and a sample of each variant's candidates."""
+    shapes = []
+    with forced(op, lambda shape: shapes.append(shape) or op.spec.default(shape, CPU)):
+        call()
+    yield "as served", call()
+    for candidate in sample_candidates(op, shapes[0], target_for(device), each):
+        with forced(op, lambda shape, candidate=candidate: candidate), contextlib.suppress(triton.OutOfResources):
+            result = call()
+            yield candidate, result
+
+
+def assert_near(got, wanted, share, what=None):
+    """Within a share of the largest magnitude, as the golden vectors are specified."""
+    assert got.shape == wanted.shape, what
+    assert (got.double() - wanted.double()).abs().max() <= share * wanted.abs().max(), what
+
+
+def replayed(call):
+    """`call` captured in a graph: its result, and the function that replays it."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return result, graph.replay
+
+
+def assert_matches_reference(op, candidate, shape, device):
+    """Twice, on different inputs: a kernel that leaves state behind is right only the first time."""
+    for seed in (0, 1):
+        try:
+            verdict = Case(op, shape, device, seed, edge_cases=seed == 1).check(
+                lambda *a: op.runs[candidate.variant](candidate.config, *a)
+            )
+        except triton.OutOfResources:
+            return  # The tuner records these; they never launch.
+        assert verdict.problem is None, f"{candidate}: {verdict.problem}"
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects each specialisation that Triton's JIT meets for the first time."""
+    seen = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = lambda **details: seen.append(details["repr"])
+        yield seen

@@ -1,0 +1,87 @@
+"""The correctness gate: fresh inputs, poisoned outputs, and the op's reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelpick.kernels.authoring.inputs import Inputs
+from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tolerance import Tolerance
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problem: str | None
+    errors: dict[str, float]
+
+
+def copy_of(value: Any) -> Any:
+    """A copy with the same strides, where `clone` would make a view with gaps dense."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device).copy_(value)
+
+
+def bytes_of(values: Iterable[Any]) -> int:
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+
+
+class Case:
+    """One set of inputs and what they should give. Candidates only ever see copies, so nothing needs undoing."""
+
+    def __init__(self, op: Op, shape: Shape, device: str, seed: int, edge_cases: bool = False) -> None:
+        self._pristine = op.inputs(shape, Inputs(device, seed, edge_cases))
+        wanted = op.reference(**self.arguments())
+        # A reference gives None for scratch memory, which may hold anything afterwards.
+        self._written, self._wanted = set(wanted), {name: value for name, value in wanted.items() if value is not None}
+        tolerance = op.tolerance(shape)
+        self._tolerances = dict.fromkeys(self._wanted, tolerance) if isinstance(tolerance, Tolerance) else tolerance
+        self.nbytes = bytes_of([*self._pristine.values(), *self._wanted.values()])
+
+    def arguments(self) -> Arguments:
+        return {name: copy_of(value) for name, value in self._pristine.items()}
+
+    def load_into(self, arguments: Arguments) -> None:
+        """Overwrites another call's tensors, as an engine does between replays of a graph."""
+        for name, value in self._pristine.items():
+            if isinstance(value, torch.Tensor):
+                arguments[name].copy_(value)
+
+    def check(self, run: Callable[..., None]) -> Verdict:
+        arguments = self.arguments()
+        run(*arguments.values())
+        return self.judge(arguments)
+
+    def judge(self, arguments: Arguments) -> Verdict:
+        comparisons = {
+            name: self._tolerances[name].compare(arguments[name], wanted) for name, wanted in self._wanted.items()
+        }
+        problems = [f"{name} {comparison.problem}" for name, comparison in comparisons.items() if comparison.problem]
+        for name, value in self._pristine.items():
+            if name not in self._written and isinstance(value, torch.Tensor) and not _same_bits(arguments[name], value):
+                problems.append(f"{name} is an input, and was changed")
+        # Of the output that comes nearest to its tolerance.
+        name = max(comparisons, key=lambda name: comparisons[name].worst / (self._tolerances[name].worst or 1))
+        found, allowed = comparisons[name], self._tolerances[name]
+        errors = {
+            "worst": found.worst,
+            "rms": found.rms,
+            "worst_tolerance": allowed.worst,
+            "rms_tolerance": allowed.rms,
+        }
+        return Verdict("; ".join(problems) or None, {name: e for name, e in errors.items() if math.isfinite(e)})
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if all(t.is_contiguous() and not t.storage_offset() for t in (a, b)) and a.nbytes and a.nbytes % 8 == 0:
+        # Eight bytes at a time is several times faster.
+        return torch.equal(a.view(-1).view(torch.int64), b.view(-1).view(torch.int64))
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(a.element_size(), torch.int64)
+    return torch.equal(a.view(bits), b.view(bits))

@@ -1,0 +1,60 @@
+"""A child's loop: take a job, run it, answer."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import resource
+import signal
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from kernelpick.core.errors import InputError
+from kernelpick.tuner.child.compiler import Compiler
+from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
+from kernelpick.tuner.child.measurer import Measurer
+from kernelpick.tuner.child.sizer import Sizer
+
+_ROLES = {"compiler": Compiler, "measurer": Measurer, "sizer": Sizer}
+_ALARM_GRACE_S = 30
+
+
+def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...]) -> None:
+    Path(log).unlink()  # The parent holds it open.
+    # With core dumps on, ROCm answers a fault by writing the GPU's whole memory to disk.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    allowance_s = 0
+
+    def note(payload: Any) -> None:
+        # The kernel's alarm ends an orphan that hangs while holding the GIL, which the thread above cannot.
+        signal.alarm(allowance_s)
+        connection.send(("note", payload))
+
+    try:
+        worker = _ROLES[role](note, *arguments)
+        result = None
+        while True:
+            signal.alarm(0)
+            connection.send(("result", result))
+            method, job, timeout_s = connection.recv()
+            allowance_s = int(timeout_s) + _ALARM_GRACE_S
+            signal.alarm(allowance_s)
+            result = getattr(worker, method)(*job)
+    except EOFError:
+        pass
+    except DeviceSpoiled as spoiled:
+        connection.send(("lost", spoiled.args))
+    except InputError as error:
+        connection.send(("bad_input", str(error)))
+    except Exception as error:  # noqa: BLE001 - the process boundary.
+        connection.send(("setup_error", summarise(error)))
+    os._exit(0)  # Without torch's teardown, which can hang on a spoiled device.
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.killpg(0, signal.SIGKILL)

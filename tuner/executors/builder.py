@@ -1,0 +1,129 @@
+"""Compiling candidates in parallel, each in a supervised child on a CPU core."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Protocol
+
+from kernelpick.core.errors import KernelpickError
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.snapshot.trial import Build
+from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.values import Candidate, Values
+from kernelpick.tuner.executors.compilers import LocalCompilers
+from kernelpick.tuner.executors.process import (
+    START_TIMEOUT_S,
+    Cancelled,
+    ChildLost,
+    Halted,
+    OutOfTime,
+    SetupError,
+    never,
+)
+
+MAX_WORKERS = 64
+
+
+def core_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_WORKERS)
+
+
+class Compilers(Protocol):
+    """Compiling children, on this machine or another. `users` are the builders that have a family in hand."""
+
+    users: set[object]
+
+    def compile(
+        self, user: object, method: str, arguments: Sequence[Any], timeout_s: float, cancelled: Cancelled
+    ) -> Any:
+        """As `Child.call`, once a child is free."""
+
+    def close(self) -> None: ...
+
+
+class Builder:
+    """One device's builds. It leaves each binary in Triton's disk cache, where the measuring child finds it.
+
+    It has `workers` compiling children of its own, unless it is given that many to share as `compilers`.
+    """
+
+    def __init__(
+        self,
+        modules: Sequence[str],
+        target: Target,
+        lds_bytes: int,
+        timeout_s: float,
+        workers: int,
+        compilers: Compilers | None = None,
+        halted: Cancelled = never,
+    ) -> None:
+        self._cores, self._timeout_s, self._halted = workers, timeout_s, halted
+        self._is_shared = compilers is not None
+        self._compilers = compilers or LocalCompilers(modules, target, lds_bytes, workers)
+        self._threads = ThreadPoolExecutor(workers, "kernelpick-build")
+        self._unfinished: set[Future[Build]] = set()
+        self._cancelling = False
+
+    @property
+    def workers(self) -> int:
+        """How many builds it can expect to have running at once."""
+        return max(1, self._cores // max(1, len(self._compilers.users)))
+
+    def set_busy(self, busy: bool) -> None:
+        (self._compilers.users.add if busy else self._compilers.users.discard)(self)
+
+    def submit(self, spec: OpSpec, candidate: Candidate, shapes: Sequence[Values]) -> Future[Build]:
+        variant = spec.variants[candidate.variant]
+        if not variant.compiles:
+            done: Future[Build] = Future()
+            done.set_result(Build(candidate, variant.source, "ok"))
+            return done
+        future = self._threads.submit(self._build, spec, candidate, shapes)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def _build(self, spec: OpSpec, candidate: Candidate, shapes: Sequence[Values]) -> Build:
+        source = spec.variants[candidate.variant].source
+        try:
+            build: Build = self._call("build", (spec.name, candidate, shapes), self._timeout_s)
+        except ChildLost as lost:
+            status = "timeout" if lost.status == "timeout" else "compile_error"
+            return Build(candidate, source, status, f"while compiling, {lost.detail}")  # type: ignore[arg-type]
+        except SetupError as error:
+            # That is not the candidate's doing, and the measuring child can compile for itself.
+            return Build(candidate, source, "ok", f"the op's inputs could not be made without values: {error}")
+        return build
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Calls one of the compiling child's methods, and waits."""
+        try:
+            return self._call(method, arguments, max(self._timeout_s, START_TIMEOUT_S))
+        except ChildLost as lost:
+            raise KernelpickError(f"the compiler failed: {lost.detail}") from None
+
+    def _call(self, method: str, arguments: Sequence[Any], timeout_s: float) -> Any:
+        try:
+            return self._compilers.compile(
+                self, method, arguments, timeout_s, lambda: self._cancelling or self._halted()
+            )
+        except OutOfTime:
+            if self._halted():
+                raise Halted from None
+            raise
+
+    def cancel(self) -> None:
+        """Drops its own builds that are queued or under way, and no other builder's."""
+        running = [future for future in list(self._unfinished) if not future.cancel()]
+        self._cancelling = True
+        wait(running)
+        self._cancelling = False
+
+    def close(self) -> None:
+        self.cancel()
+        self._threads.shutdown()
+        if not self._is_shared:
+            self._compilers.close()

@@ -1,0 +1,112 @@
+"""Variants that call another package, such as AITER: left out where it is missing, and always met where it is not."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.snapshot.trial import Trial
+from kernelpick.core.spec.needs import missing, need_of
+from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.values import Candidate, Value, Values
+from kernelpick.tuner.campaign.plan import FamilyPlan
+from kernelpick.tuner.executors.process import OutOfTime
+from kernelpick.tuner.family.ledger import Ledger
+
+TUNE_REMEDY = "give the campaign `timeout: 30m` and a budget to match, and tune with --retry-failed"
+_MAX_CONFIGS = 10_000
+# A first call gets half of the time that is left, and no less than an import may take.
+_LEAST_FIRST_CALL_S = 20.0
+_log = logging.getLogger("kernelpick")
+
+
+def installed_only(plan: FamilyPlan, spec: OpSpec, target: Target) -> FamilyPlan:
+    """The plan without the variants whose module is missing on the machine that described `spec`."""
+    for name, module in missing(spec, {**target.facts, **plan.family}).items():
+        if name in plan.variants:
+            _warn_once(f"{spec.name}: {name} is left out on {target}, since {module} is not installed")
+    absent = missing(spec)
+    return replace(plan, variants=[name for name in plan.variants if name not in absent]) if absent else plan
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
+def advised(trial: Trial, spec: OpSpec, remedy: str) -> Trial:
+    """A build at the first call cannot be told from a hang, so such a timeout says what to try."""
+    if trial.status != "timeout" or not (need := need_of(spec.variants[trial.candidate.variant])):
+        return trial
+    package = need.module.partition(".")[0]
+    return replace(trial, detail=f"{trial.detail}; {package} may have been building its kernels: {remedy}")
+
+
+class Peers:
+    """One family's peers on one device. `out` are the variants that this run does not measure."""
+
+    def __init__(self, plan: FamilyPlan, spec: OpSpec, ledger: Ledger) -> None:
+        self._plan, self._spec, self._ledger = plan, spec, ledger
+        self.out: set[str] = set()
+        for name in missing(spec):
+            self._leave_out(name)
+        # One that is a default is timed as such, and nothing could be tuned without it.
+        defaults = {default.variant for default in spec.defaults}
+        self._names = [name for name in plan.variants if need_of(spec.variants[name]) and name not in defaults]
+        self._unstarted = set(self._names)
+
+    def is_unstarted(self, candidate: Candidate) -> bool:
+        return candidate.variant in self._unstarted
+
+    def champions(self, tokens: int, is_legal: Callable[[Candidate, int], bool]) -> list[Candidate]:
+        """Each peer's fastest config at this size, or else at the nearest one, or else its first."""
+        if not self._names:
+            return []
+        sizes = sorted(self._ledger.timed, key=lambda size: abs(size - tokens))
+        found: list[Candidate] = []
+        for name in (name for name in self._names if name not in self.out):
+            space = self._space(name)
+            configs = itertools.islice(itertools.product(*space.values()), _MAX_CONFIGS)
+            untimed = (Candidate(name, Values(dict(zip(space, values, strict=True)))) for values in configs)
+            timed = (c for size in sizes for c in self._ledger.latencies_us(size) if c.variant == name)
+            found += itertools.islice((c for c in itertools.chain(timed, untimed) if is_legal(c, tokens)), 1)
+        return found
+
+    def _space(self, name: str) -> dict[str, list[Value]]:
+        space = self._spec.variants[name].space(self._ledger.subject.target)
+        return {p: [v for v in values if v in self._plan.narrowed.get(p, values)] for p, values in space.items()}
+
+    def first_trial(self, candidate: Candidate, run: Callable[[float], Trial], deadline: float) -> Trial | None:
+        """`run` with an earlier deadline, so that a long build leaves time for the others. None if it took longer."""
+        now = time.monotonic()
+        allowed_s = min(deadline - now, max(_LEAST_FIRST_CALL_S, (deadline - now) / 2))
+        try:
+            trial = run(now + allowed_s)
+        except OutOfTime:
+            if allowed_s < _LEAST_FIRST_CALL_S:
+                raise
+            why = f"its first call outlasted the {allowed_s:.0f} s that the budget allows, and may be a build"
+            self._drop(candidate, f"{why}: raise the budget")
+            return None
+        self._unstarted.discard(candidate.variant)
+        trial = advised(trial, self._spec, TUNE_REMEDY)
+        # Its other configs would each fail in the same way, and each cost a new child.
+        if trial.status == "timeout" or trial.detail.startswith(("ImportError", "ModuleNotFoundError")):
+            self._drop(candidate, trial.detail)
+        return trial
+
+    def _leave_out(self, name: str) -> None:
+        self.out.add(name)
+        # Its times from an earlier run would set a mark that keeps the others out of the finals.
+        for timed in self._ledger.timed.values():
+            for candidate in [candidate for candidate in timed if candidate.variant == name]:
+                del timed[candidate]
+
+    def _drop(self, candidate: Candidate, why: str) -> None:
+        self._leave_out(candidate.variant)
+        _log.warning("%s: no winner is timed against %s (%s)", self._plan, candidate.variant, why)

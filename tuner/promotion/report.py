@@ -1,0 +1,156 @@
+"""What a campaign found."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from kernelpick.core.snapshot.trial import OUT_OF_BUDGET, Trial
+from kernelpick.core.snapshot.winners import Winner
+from kernelpick.core.spec.checks import AGAINST_DEFAULT, check_of
+
+if TYPE_CHECKING:
+    from kernelpick.tuner.family.bench import Bench
+    from kernelpick.tuner.family.judge import Heat
+
+
+@dataclass(frozen=True)
+class SizeResult:
+    """`outcome` is `promoted`, `kept` (the incumbent was not beaten), or why the size has no winner."""
+
+    tokens: int
+    outcome: str
+    variant: str | None = None
+    config: Mapping[str, Any] | None = None
+    latency_us: float | None = None
+    spread: float | None = None
+    torch_us: float | None = None
+    speedup: float | None = None
+    floor_share: float | None = None
+    spills: int | None = None
+
+
+@dataclass(frozen=True)
+class FamilyResult:
+    """`failures` counts candidates by cause, each cause with one example. The other counts are this run's.
+
+    `weight_bytes` and `floor_us` are those of the smallest size. `checked_against` is `reference`, or `default` for
+    a decorated kernel that has none. `baseline` is what speed-ups are over: `PyTorch`, such a kernel's `default`,
+    or the variant of an op's last default where that runs Triton kernels.
+    """
+
+    op: str
+    family: Mapping[str, Any]
+    label: str
+    target: str
+    sizes: Sequence[SizeResult]
+    ranges: Sequence[Mapping[str, Any]]
+    failures: Mapping[str, Mapping[str, Any]]
+    weight_bytes: int
+    floor_us: float | None
+    compiled: int
+    trials: int
+    checked_against: str = "reference"
+    baseline: str = "PyTorch"
+
+
+@dataclass(frozen=True)
+class TuneReport:
+    """`snapshot` is the digest that the run published, if it did.
+
+    Where devices differ in target, timing or a part of the toolchain, the values are joined with ", ".
+    """
+
+    campaign: str
+    target: str
+    toolchain: Mapping[str, str]
+    timing: str
+    cache_policy: str
+    families: Sequence[FamilyResult]
+    snapshot: str | None
+    elapsed_s: float
+
+    @property
+    def problems(self) -> list[str]:
+        """The sizes that were tried and have no winner, in words."""
+        sizes = [(family, size) for family in self.families for size in family.sizes]
+        nothing_won = not any(size.variant for _, size in sizes)
+        return [
+            f"{family.label} tokens={size.tokens}{'' if family.target == self.target else f' on {family.target}'}: "
+            f"{size.outcome}"
+            for family, size in sizes
+            if not size.variant and (nothing_won or size.outcome != OUT_OF_BUDGET)
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+_OTHER_OPS = "stages"  # This variant compiles nothing itself, and calls ops that do.
+
+
+def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Winner]) -> FamilyResult:
+    weight_bytes, floor_us = bench.floors.get(bench.plan.sizes[0], (0, None))
+    by_cause: dict[str, list[Trial]] = defaultdict(list)
+    for failure in bench.ledger.failures.values():
+        by_cause[failure.status].append(failure)
+    check = check_of(bench.plan.spec)
+    return FamilyResult(
+        op=bench.plan.spec.name,
+        family=dict(bench.plan.family),
+        label=str(bench.plan),
+        target=bench.target.name,
+        sizes=[_size_result(bench, tokens, finals.get(tokens, {}), winners) for tokens in bench.plan.sizes],
+        ranges=[
+            {"low": w.low, "high": w.high, "variant": w.candidate.variant, "config": dict(w.candidate.config)}
+            for w in winners
+        ],
+        failures={
+            cause: {"count": len(trials), "example": f"{trials[0].candidate}: {trials[0].detail}"}
+            for cause, trials in sorted(by_cause.items())
+        },
+        weight_bytes=weight_bytes,
+        floor_us=floor_us,
+        compiled=bench.ledger.counts["compiled"],
+        trials=bench.ledger.counts["trials"],
+        checked_against="default" if check == AGAINST_DEFAULT else "reference",
+        baseline=_baseline_name(bench, bench.plan.sizes[0]),
+    )
+
+
+def _baseline_name(bench: Bench, tokens: int) -> str:
+    if check_of(bench.plan.spec):
+        return "default"
+    variant = bench.plan.spec.variants[bench.defaults(tokens)[-1].variant]
+    return variant.name if variant.compiles or variant.name == _OTHER_OPS else "PyTorch"
+
+
+def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner]) -> SizeResult:
+    winner = next((winner for winner in winners if tokens in winner.latency_us), None)
+    if winner is None:
+        all_failed = not bench.ledger.latencies_us(tokens) and all(
+            c in bench.ledger.failures for c in bench.standing(tokens)
+        )
+        return SizeResult(
+            tokens, bench.skipped.get(tokens) or ("every candidate failed" if all_failed else OUT_OF_BUDGET)
+        )
+    candidate, latency_us = winner.candidate, winner.latency_us[tokens]
+    result: dict[str, Any] = {"variant": candidate.variant, "config": dict(candidate.config), "latency_us": latency_us}
+    if candidate in heat:
+        low, middle, high = statistics.quantiles(heat[candidate], n=4)
+        result["spread"] = round((high - low) / middle, 4)
+    baseline = bench.defaults(tokens)[-1]
+    baseline_us = (
+        statistics.median(heat[baseline]) if baseline in heat else bench.ledger.latencies_us(tokens).get(baseline)
+    )
+    if baseline_us:
+        result["speedup"] = round(baseline_us / latency_us, 3)
+        result["torch_us"] = round(baseline_us, 3) if _baseline_name(bench, tokens) == "PyTorch" else None
+    if build := bench.ledger.builds.get(candidate):
+        result["spills"] = build.resources.get("spills")
+    if floor_us := bench.floors.get(tokens, (0, None))[1]:
+        result["floor_share"] = round(floor_us / latency_us, 3)
+    return SizeResult(tokens, "kept" if candidate == bench.incumbent(tokens) else "promoted", **result)

@@ -1,0 +1,238 @@
+"""The search of one family: compile each proposal once, and time it at every size that it suits."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+
+from kernelpick.core.snapshot.trial import Build
+from kernelpick.core.values import Candidate
+from kernelpick.tuner.campaign.definition import Campaign
+from kernelpick.tuner.family.bench import Bench
+from kernelpick.tuner.search.proposer import Proposer
+from kernelpick.tuner.search.space import FamilySpace
+from kernelpick.tuner.search.surrogate import Hint
+
+# A size with no more candidates than this is measured whole, whatever the patience.
+SMALL_SPACE = 64
+GAIN = 0.02
+# The default patience is a tenth of a size's candidates, within these. Each size also hears of the others' proposals.
+LEAST_PATIENCE, MOST_PATIENCE = 12, 32
+IN_THE_RUNNING = 2.0
+LEADERS = 2
+
+
+def shares(stakes: Sequence[float]) -> list[float]:
+    """Half is split evenly and half by the time at stake, so that a small size is slowed but never starved."""
+    total = sum(stakes)
+    return [0.5 / len(stakes) + (0.5 * stake / total if total else 0.5 / len(stakes)) for stake in stakes]
+
+
+@dataclass
+class _Size:
+    tokens: int
+    proposer: Proposer
+    proposals: int = 0
+    fruitless: int = 0
+    marks_us: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def best_us(self) -> float:
+        return min(self.marks_us.values(), default=0.0)
+
+    def hear(self, variant: str, latency_us: float | None, was_own: bool) -> None:
+        """A variant that is catching up keeps the search going, as one that takes the lead does."""
+        self.fruitless += was_own
+        if latency_us is not None and latency_us < self.marks_us.get(variant, math.inf) * (1 - GAIN):
+            self.marks_us[variant] = latency_us
+            if latency_us < IN_THE_RUNNING * self.best_us:
+                self.fruitless = 0
+
+
+class Search:
+    """Each size has its own Optuna study, and all of them hear of every candidate."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        campaign: Campaign,
+        hints: Mapping[int, Sequence[Hint]],
+        space: FamilySpace,
+        sizes: Sequence[int],
+    ) -> None:
+        self._bench, self._ledger, self._space = bench, bench.ledger, space
+        self._patience = campaign.patience
+        self._sizes = [
+            _Size(tokens, Proposer(space.at(tokens), campaign.sampler, campaign.seed + i, hints.get(tokens, ())))
+            for i, tokens in enumerate(sizes)
+        ]
+        self._in_flight: dict[Candidate, tuple[Future[Build], int | None]] = {}
+        self._binaries: dict[str, Candidate] = {}
+        self._told: set[tuple[Candidate, int]] = set()
+        # Known from `screen` to spill. They are measured only at a size that has nothing else left.
+        self._spilling: list[Candidate] = []
+        self._resume()
+        self._seeds = deque(self._owed())
+
+    def _resume(self) -> None:
+        for size in self._sizes:
+            for candidate in self._ledger.timed[size.tokens]:
+                self._tell(candidate, [size])
+        for candidate in self._ledger.failures:
+            self._tell(candidate, self._sizes)
+        for candidate, build in self._ledger.builds.items():
+            if build.status != "ok":  # Known from `screen`: it costs neither a compilation nor a proposal.
+                self._tell(candidate, self._sizes)
+            elif any(candidate in timed for timed in self._ledger.timed.values()):
+                self._binaries.setdefault(build.binary, candidate)
+            elif build.resources.get("spills"):
+                self._spilling.append(candidate)
+                for size in self._sizes:
+                    size.proposer.reserve(self._space.row(candidate))
+
+    def _owed(self) -> list[Candidate]:
+        """What is measured before any proposal: the standing candidates, and what is new since the last run."""
+        owed = [candidate for size in self._sizes for candidate in self._bench.standing(size.tokens)]
+        known = [candidate for timed in self._ledger.timed.values() for candidate in timed]
+        for size in self._sizes:
+            space = size.proposer.space
+            if not self._ledger.timed[size.tokens]:
+                nearest = sorted(self._ledger.timed, key=lambda tokens: abs(math.log(tokens / size.tokens)))
+                owed += [c for tokens in nearest[:4] for c in list(self._ledger.latencies_us(tokens))[:4]]
+            elif not size.proposer.remaining:
+                owed += [candidate for candidate in self._spilling if self._space.row(candidate) in space.index]
+            elif self._is_settled(size):
+                # A settled size still tries each variant and value that it has never seen, as after one is added.
+                tried = {
+                    pair
+                    for c in (*known, *self._ledger.failures, *self._spilling, *owed)
+                    for pair in _values(self._space.row(c))
+                }
+                for row in space.rows:
+                    if not tried.issuperset(_values(row)):
+                        tried.update(_values(row))
+                        owed.append(self._space.candidate(row))
+        return list(dict.fromkeys(owed))
+
+    def run(self, until: float) -> None:
+        """Searches until every size is settled or exhausted, or until the time `until`."""
+        compiles = any(self._bench.plan.spec.variants[name].compiles for name in self._space.axes["variant"])
+        width = self._bench.builder.workers + 2 if compiles and self._bench.target.backend != "cpu" else 1
+        covered = False
+        while time.monotonic() < until:
+            while len(self._in_flight) < width and self._propose():
+                pass
+            if not self._in_flight:
+                if covered:
+                    return
+                self._seeds, covered = deque(self._owed()), True
+                continue
+            if not any(future.done() for future, _ in self._in_flight.values()):
+                self._bench.measure_floors()  # The device would stand idle while the first candidates compile.
+            wait([future for future, _ in self._in_flight.values()], max(0, until - time.monotonic()), FIRST_COMPLETED)
+            if ready := next((c for c, (future, _) in self._in_flight.items() if future.done()), None):
+                self._measure(ready)
+
+    def _around_the_best(self) -> list[Candidate]:
+        """The untried neighbours of each size's leaders. A smooth model can settle one step short of a narrow peak."""
+        found: list[Candidate] = []
+        for size in self._sizes if self._patience is None else ():
+            space = size.proposer.space
+            rows = (row for c in self._ledger.latencies_us(size.tokens) if (row := self._space.row(c)) in space.index)
+            steps = (step for row in itertools.islice(rows, LEADERS) for step in space.steps_from(row))
+            found += (self._space.candidate(step) for step in steps if size.proposer.is_free(step))
+        return list(dict.fromkeys(found))
+
+    def _is_settled(self, size: _Size, under_way: int = 0) -> bool:
+        if not size.proposer.remaining or size.tokens in self._bench.skipped:
+            return True
+        candidates = len(size.proposer.space.rows)
+        patience = self._patience or min(max(candidates // 10, LEAST_PATIENCE), MOST_PATIENCE)
+        return candidates > SMALL_SPACE and size.fruitless + under_way >= patience
+
+    def _propose(self) -> bool:
+        while self._seeds:
+            candidate = self._seeds.popleft()
+            if candidate not in self._in_flight and self._sizes_for(candidate):
+                self._launch(candidate, None)
+                return True
+            for size in self._sizes:
+                size.proposer.reserve(self._space.row(candidate))
+        under_way = Counter(tokens for _, tokens in self._in_flight.values())
+        if not (sizes := [size for size in self._sizes if not self._is_settled(size, under_way[size.tokens])]):
+            self._seeds = deque(self._around_the_best())
+            return bool(self._seeds)
+        weights = self._bench.plan.weights
+        stakes = [weights[size.tokens] * size.best_us for size in sizes]
+        size, _ = min(zip(sizes, shares(stakes), strict=True), key=lambda pair: (pair[0].proposals + 1) / pair[1])
+        size.proposals += 1
+        row = size.proposer.ask()
+        assert row is not None
+        self._launch(self._space.candidate(row), size.tokens)
+        return True
+
+    def _sizes_for(self, candidate: Candidate) -> list[int]:
+        row = self._space.row(candidate)
+        return [
+            size.tokens
+            for size in self._sizes
+            if candidate not in self._ledger.timed[size.tokens]
+            and self._bench.is_legal(candidate, size.tokens)
+            and (size.proposer.space.include(row) or candidate in self._bench.standing(size.tokens))
+        ]
+
+    def _launch(self, candidate: Candidate, proposed_for: int | None) -> None:
+        row = self._space.row(candidate)
+        for size in self._sizes:
+            size.proposer.reserve(row)
+        self._in_flight[candidate] = self._bench.build(candidate, self._sizes_for(candidate)), proposed_for
+
+    def _measure(self, candidate: Candidate) -> None:
+        future, proposed_for = self._in_flight.pop(candidate)
+        build = future.result()
+        twin = self._binaries.setdefault(build.binary, candidate) if build.binary else candidate
+        if (
+            twin != candidate
+            and proposed_for
+            and twin in self._ledger.timed[proposed_for]
+            and not self._is_known(candidate)
+        ):
+            self._ledger.record_build(build)
+            self._bench.fail(candidate, proposed_for, "duplicate", f"the same binary as {twin}", "search")
+        else:
+            self._bench.measure(candidate, self._sizes_for(candidate), proposed_for)
+        self._tell(candidate, self._sizes)
+
+    def _is_known(self, candidate: Candidate) -> bool:
+        return any(
+            candidate in self._ledger.timed[s.tokens] or candidate in self._bench.standing(s.tokens)
+            for s in self._sizes
+        )
+
+    def _tell(self, candidate: Candidate, sizes: Sequence[_Size]) -> None:
+        row, failure = self._space.row(candidate), self._ledger.failures.get(candidate)
+        build = self._ledger.builds.get(candidate)
+        for size in sizes:
+            trial = failure or self._ledger.timed[size.tokens].get(candidate)
+            if (candidate, size.tokens) in self._told or not (trial or (build and build.status != "ok")):
+                continue
+            self._told.add((candidate, size.tokens))
+            latency_us = trial.latency_us if trial and not failure else None
+            size.hear(
+                candidate.variant,
+                latency_us,
+                trial is not None and trial.stage == "search" and trial.tokens == size.tokens,
+            )
+            if failure and failure.status == "duplicate":
+                size.proposer.reserve(row)
+            else:
+                size.proposer.tell(row, latency_us)
+
+
+def _values(row: Sequence[object]) -> list[tuple[object, int, object]]:
+    return [(row[0], column, value) for column, value in enumerate(row)]

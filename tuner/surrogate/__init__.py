@@ -1,6 +1,0 @@
-"""The default sampler: a Gaussian process that ranks the valid, unmeasured candidates."""
-
-from kernelpick.tuner.surrogate.ranker import Hint
-from kernelpick.tuner.surrogate.sampler import SurrogateSampler
-
-__all__ = ["Hint", "SurrogateSampler"]

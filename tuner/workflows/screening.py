@@ -1,0 +1,155 @@
+"""Compiling a campaign's candidates for a target, on a machine that need not have it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.snapshot.trial import Build
+from kernelpick.core.snapshot.winners import Subject
+from kernelpick.core.spec.needs import missing
+from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.values import Candidate, Values, spell
+from kernelpick.store import Store
+from kernelpick.tuner.campaign.plan import FamilyPlan
+from kernelpick.tuner.executors.builder import Builder, core_count
+from kernelpick.tuner.family.ledger import Ledger
+from kernelpick.tuner.search.space import MAX_ENUMERATED, FamilySpace, warn_if_empty
+
+# Every built-in op's defaults are compiled for these.
+ARCHITECTURES = ("gfx950", "gfx942", "sm_90")
+FIGURES = ("vgprs", "sgprs", "agprs", "lds_bytes", "spills", "scratch_bytes", "occupancy")
+
+
+@dataclass(frozen=True)
+class Screener:
+    builder: Builder
+    target: Target
+    ops: Mapping[str, OpSpec]
+    triton: str
+
+
+@contextlib.contextmanager
+def screener(target: Target, modules: Sequence[str] = (), timeout_s: float = 120) -> Iterator[Screener]:
+    if target.backend == "cpu":
+        raise InputError("nothing is compiled for cpu; name a GPU target, as in gfx950, gfx942 or sm_90")
+    with contextlib.closing(Builder(modules, target, target.facts["lds_bytes"], timeout_s, core_count())) as builder:
+        yield Screener(builder, target, *builder.ask("describe"))
+
+
+def compile_defaults(tools: Screener, spec: OpSpec) -> list[tuple[Values, Build]]:
+    """The build of each default that compiles, for each of the op's examples that it applies to."""
+    futures = [
+        (shape, tools.builder.submit(spec, default, [shape]))
+        for shape in map(spec.shape, spec.examples)
+        if spec.variants[(default := spec.default(shape, tools.target)).variant].compiles
+    ]
+    return [(shape, future.result()) for shape, future in futures]
+
+
+def read_candidate(text: str, plan: FamilyPlan, target: Target) -> tuple[Candidate, int]:
+    """Reads `variant name=value ...`, and finds a size that it supports. What is left out comes from a default."""
+    name, *settings = text.replace(",", " ").replace("(", " ").replace(")", " ").split() or [""]
+    variant = plan.spec.variant(name)
+    space = variant.space(target)
+    defaults = [d for tokens in plan.sizes for d in plan.spec.legal_defaults(plan.shape(tokens), target)]
+    config = dict(next((default.config for default in defaults if default.variant == name), {}))
+    for key, _, value in (setting.partition("=") for setting in settings):
+        if key not in space:
+            raise InputError(unknown(f"parameter of {name} on {target}", key, space))
+        spelt = {str(offered).lower(): offered for offered in space[key]}
+        if value.lower() not in spelt:
+            raise InputError(f"{key} does not offer {show(value)}. Valid: {', '.join(spelt)}")
+        config[key] = spelt[value.lower()]
+    candidate = variant.complete(config, target)
+    objections = {tokens: plan.spec.objection(candidate, plan.shape(tokens), target) for tokens in plan.sizes}
+    for tokens, objection in objections.items():
+        if objection is None:
+            return candidate, tokens
+    raise InputError(f"{candidate} {objections[plan.sizes[0]]}")
+
+
+def candidates_of(plan: FamilyPlan, target: Target, seed: int) -> dict[Candidate, int]:
+    """Those that compile, each with a size that it suits: the defaults, then each variant's in turn, shuffled."""
+    found: dict[Candidate, int] = {}
+    for tokens in plan.sizes:
+        found.setdefault(plan.spec.default(plan.shape(tokens), target), tokens)
+    space = FamilySpace(plan, target, seed, MAX_ENUMERATED)
+    warn_if_empty(plan, space, target)
+    rows = {row: tokens for tokens in reversed(plan.sizes) for row in space.at(tokens).rows}
+    shuffled = random.Random(seed).sample(list(rows), len(rows))
+    turns = itertools.zip_longest(*([row for row in shuffled if row[0] == variant] for variant in plan.variants))
+    for row in filter(None, itertools.chain.from_iterable(turns)):
+        found.setdefault(space.candidate(row), rows[row])
+    compiled = {name for name, variant in plan.spec.variants.items() if variant.compiles} - missing(plan.spec).keys()
+    return {candidate: tokens for candidate, tokens in found.items() if candidate.variant in compiled}
+
+
+def screen(
+    tools: Screener,
+    work: Sequence[tuple[FamilyPlan, Mapping[Candidate, int]]],
+    store: Store,
+    budget_s: float,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[dict[str, Any]]:
+    """Compiles what the store has no build of, until the budget ends. Gives a row for each candidate that has one."""
+    deadline = time.monotonic() + budget_s
+    ledgers = [
+        Ledger(
+            store, Subject(plan.spec.name, plan.family, tools.target, Values(triton=tools.triton)), plan.spec, "", False
+        )
+        for plan, _ in work
+    ]
+    jobs = [
+        [
+            (plan, ledger, candidate, tokens)
+            for candidate, tokens in candidates.items()
+            if candidate not in ledger.builds
+        ]
+        for (plan, candidates), ledger in zip(work, ledgers, strict=True)
+    ]
+    waiting = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*jobs)))
+    running: dict[Future[Build], Ledger] = {}
+    done = 0
+    while (left_s := deadline - time.monotonic()) > 0:
+        for plan, ledger, candidate, tokens in itertools.islice(waiting, 2 * tools.builder.workers - len(running)):
+            running[tools.builder.submit(plan.spec, candidate, [plan.shape(tokens)])] = ledger
+        if not running:
+            break
+        for future in wait(running, left_s, FIRST_COMPLETED).done:
+            ledger, build = running.pop(future), future.result()
+            if build.status == "ok" and build.detail:
+                raise InputError(f"cannot compile {ledger.spec.name} {spell(ledger.subject.family)}: {build.detail}")
+            ledger.record_build(build)
+            ledger.flush()
+            progress(done := done + 1, sum(map(len, jobs)))
+    return [
+        row for (plan, candidates), ledger in zip(work, ledgers, strict=True) for row in _rows(plan, candidates, ledger)
+    ]
+
+
+def _rows(plan: FamilyPlan, candidates: Mapping[Candidate, int], ledger: Ledger) -> Iterator[dict[str, Any]]:
+    binaries: dict[str, Candidate] = {}
+    for build in filter(None, map(ledger.builds.get, candidates)):
+        status, reason = build.status, build.detail
+        if build.binary and (twin := binaries.setdefault(build.binary, build.candidate)) != build.candidate:
+            status, reason = "duplicate", f"the same binary as {twin}"
+        elif status == "ok" and build.resources.get("spills"):
+            reason = "spills registers, so tune leaves it for last"
+        yield {
+            "op": plan.spec.name,
+            "family": dict(plan.family),
+            "variant": build.candidate.variant,
+            "config": dict(build.candidate.config),
+            "status": status,
+            "reason": reason,
+            **{figure: build.resources.get(figure) for figure in FIGURES},
+        }
