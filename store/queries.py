@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -117,15 +118,25 @@ class Store:
 
     # Promotions
 
-    def promote(self, campaign: int, promotion: Promotion, results: Mapping[str, Any]) -> None:
+    def promote(
+        self,
+        campaign: int,
+        promotion: Promotion,
+        results: Mapping[str, Any],
+        replacing: Promotion | EllipsisType | None = ...,
+    ) -> bool:
+        """With `replacing`, only if that is what `promotion` still gives for the subject. Says whether it promoted."""
         row = records.stamped(rows.promotion_row(promotion) | {"campaign_id": campaign, "results": results})
 
-        def write(connection: sa.Connection) -> None:
+        def write(connection: sa.Connection) -> bool:
+            if replacing is not ... and (current := standing.promotion(connection, promotion.subject)) != replacing:
+                return current == promotion  # As after a commit whose answer was lost.
             row["subject_id"] = records.subject_id(connection, promotion.subject)
             row["sequence"] = standing.next_sequence(connection, tables.promotions)
             records.append(connection, tables.promotions, [row])
+            return True
 
-        self._database.persist(Access.HISTORY, write)
+        return self._database.persist(Access.HISTORY, write)
 
     def promotion(self, subject: Subject) -> Promotion | None:
         """The subject's latest promotion that no rollback has withdrawn."""
