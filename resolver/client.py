@@ -46,7 +46,7 @@ class Resolver:
         timeout_s: How long to wait for a server. At the start it then warns, and uses the server's last good
             snapshot, else the shipped winners.
         poll_s: About how often a thread asks a server for updates, and reports usage. With None there is no thread.
-        pin: The digest of the only snapshot to use, by default `KERNELPICK_PIN`. Raises `PinError` without it.
+        pin: The only snapshot to use, or its digest, by default `KERNELPICK_PIN`. Raises `PinError` without it.
         hold_updates: Stages each update until `adopt` is called. The resolver behind `kernels.*` always does.
         strict: Refuses stale winners, so that a current one or the default answers.
         report: Whether to send a server counts of hits and misses.
@@ -59,7 +59,7 @@ class Resolver:
         *,
         timeout_s: float = 5.0,
         poll_s: float | None = 5.0,
-        pin: str | None = None,
+        pin: str | Snapshot | None = None,
         hold_updates: bool = False,
         strict: bool = False,
         report: bool = True,
@@ -69,9 +69,10 @@ class Resolver:
     ) -> None:
         if poll_s is not None:
             check_seconds("poll_s", poll_s)
+        held, pin = (pin, pin.digest) if isinstance(pin, Snapshot) else (None, pin)
         given: dict[str, Any] = {"cache": cache_dir, "pin": pin, "token": token, "report_token": report_token}
         settings = replace(Settings.from_environment(), **{k: v for k, v in given.items() if v is not None})
-        self._source = Source(source or settings.source, timeout_s, settings)
+        self._source = Source(None if held and not report else source or settings.source, timeout_s, settings)
         self._pin, self._holds, self._strict = settings.pin, hold_updates, strict
         self._tally = Tally() if report and self._source.server else None
         self._own_ops: dict[str, OpSpec] = {}
@@ -79,7 +80,7 @@ class Resolver:
         self._reported: set[str] = set()
         self._swapping, self._reporting = threading.RLock(), threading.Lock()
         self._on_adopt: Callable[[], None] = lambda: None
-        self._use(self._source.first() if self._pin is None else self._source.named(self._pin))
+        self._use(held or (self._source.first() if self._pin is None else self._source.named(self._pin)))
         self._background = Background(poll_s, self._tick, self._forked, self._last) if self._source.server else None
 
     # Lookups
@@ -122,7 +123,7 @@ class Resolver:
                 cache = self._cache
             self._entered += 1
             choice = self._lookup(self._snapshot, question)
-            held = cache[key] = family, choice, self._counter("lookups", question, choice)
+            held = cache[key] = family, choice, self._counter("lookups", question, is_hit(choice))
         held[2].n += 1
         return held[1]
 
@@ -155,8 +156,8 @@ class Resolver:
         spec = self._spec(snapshot, asked.op)
         return lookup(snapshot, spec, parse_target(asked.target), asked.shape, asked.toolchain, notes, self._strict)
 
-    def _counter(self, owner: str, question: Question, choice: Choice) -> Counter:
-        counter = Counter(question, is_hit(choice))
+    def _counter(self, owner: str, question: Question, hit: bool) -> Counter:
+        counter = Counter(question, hit)
         if self._tally:
             self._tally.add(owner, counter)
         return counter
@@ -172,7 +173,6 @@ class Resolver:
             self._tally.retire(owner)
 
     def _describe(self, spec: OpSpec) -> None:
-        """Judges an op by this process's own code, which may be newer or older than the snapshot's description."""
         self._own_ops = {**self._own_ops, spec.name: spec}
         self._cache, self._step_hits = {}, {}
         self._report_orphans(spec)

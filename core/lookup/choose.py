@@ -23,6 +23,7 @@ from kernelpick.core.values import Candidate, Values, spell
 # How far outside its range a winner is stretched before a default made for that size is the better guess.
 NEAR_FACTOR = 2
 _BARRED = "gave a wrong result or a fault in this family"
+_OUTRANKED = "gives way to a preferred promotion"
 _EDITED = "the variant's source has changed"
 
 
@@ -47,7 +48,8 @@ def lookup(
 
     Winners are tried in this order: the target's own before a sibling's, one whose range holds the size
     before one that must be stretched, a current one before a stale one. Then come the op's defaults.
-    A `strict` lookup takes no stale winner. An imported op answers as its engine would, and borrows nothing more.
+    A `strict` lookup takes no stale winner. An incumbent gives way to none that is stale, borrowed or stretched.
+    An imported op answers as its engine would, and borrows nothing more.
     """
     if target.arch in snapshot.omitted:
         raise InputError(f"this snapshot was fetched for another target and has no {target.arch} part. Fetch it whole")
@@ -63,23 +65,25 @@ def lookup(
     choice, refused = None, ""
     default_at = functools.cache(lambda size: next(spec.legal_defaults({**shape, "tokens": size}, target), None))
     for offer in _offers(snapshot, spec, target, family, tokens, toolchain):
+        unproven = _unproven(offer, target, tokens) if spec.incumbent else None
         objection = (
-            (_BARRED if offer.winner.candidate in barred else None)
+            (_BARRED if offer.winner.candidate in barred else unproven)
             # The cheaper test comes first, unless the cause is asked for.
             or (notes is None and _too_far(offer, spec, tokens, default_at))
             or spec.objection(offer.winner.candidate, shape, target)
             or _too_far(offer, spec, tokens, default_at)
         )
         if strict and offer.stale and not objection:
-            objection = f"is stale: {', '.join(offer.stale)}"
-            refused = refused or f"; a winner was refused, since it {objection}"
+            objection = unproven = f"is stale: {', '.join(offer.stale)}"
+        if unproven and choice is None:
+            refused = refused or f"; a winner was refused, since it {unproven}"
         if choice is None and objection is None:
             choice = _choose(snapshot, offer, target, tokens)
             if notes is None:
                 break
         elif notes is not None:
             owner = offer.promotion.subject.target
-            notes.append(f"{offer.winner} on {owner} {objection or _ranked_lower(offer, target, tokens)}")
+            notes.append(f"{offer.winner} on {owner} {objection or _unproven(offer, target, tokens) or _OUTRANKED}")
     if notes is not None:
         notes += (f"the default {d} {_BARRED}" for d in spec.legal_defaults(shape, target) if d in barred)
         notes += _other_notes(snapshot, spec, target, shape, family)
@@ -220,12 +224,13 @@ def _gap(asked: Target, owner: Target) -> str:
     return f"product {owner.product or 'unknown'}, not {asked.product or 'unknown'}"
 
 
-def _ranked_lower(offer: _Offer, target: Target, tokens: int) -> str:
+def _unproven(offer: _Offer, target: Target, tokens: int) -> str | None:
+    """Why the winner is no evidence for this very lookup; None if it is."""
     if not offer.own:
         return f"is for another device: {_gap(target, offer.promotion.subject.target)}"
     if offer.distance > 1:
         return f"does not cover tokens={tokens}"
-    return f"is stale: {', '.join(offer.stale)}" if offer.stale else "gives way to a preferred promotion"
+    return f"is stale: {', '.join(offer.stale)}" if offer.stale else None
 
 
 def _other_notes(snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, family: Values) -> Iterator[str]:

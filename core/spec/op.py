@@ -89,6 +89,7 @@ class OpSpec:
 
     `requires` is the rule for which families exist. An `imported` op has no kernel here: its winners are another
     engine's entries, and `fallbacks` are the changes to a family that the engine tries when it has no file for it.
+    The `incumbent` is the variant that is an engine's own kernel. `parts` are the ops that its variants dispatch to.
     """
 
     name: str
@@ -100,10 +101,12 @@ class OpSpec:
     requires: str = "True"
     imported: bool = False
     fallbacks: Sequence[Mapping[str, Value]] = ()
+    incumbent: str | None = None
+    parts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         shape_names = [field.name for field in self.shape_fields]
-        self._check_names([self.name, *self.variants])
+        self._check_names([self.name, *self.variants, *self.parts])
         self._check_names(shape_names, reserved=_RESERVED)
         known = FACT_NAMES | set(shape_names)
         for field in self.fields:
@@ -124,6 +127,10 @@ class OpSpec:
                     raise InputError(f"op {self.name}: {name} needs distinct whole numbers, booleans or strings")
         if not self.defaults:
             raise InputError(f"op {self.name} needs a default, so that an untuned shape has an answer")
+        if self.incumbent and [default.variant for default in self.defaults] != [self.variant(self.incumbent).name]:
+            raise InputError(f"op {self.name}: the incumbent {self.incumbent} must be its only default")
+        if isinstance(self.parts, str) or self.name in self.parts:
+            raise InputError(f"op {self.name}: parts must list the names of other ops, got {show(self.parts)}")
         for default in self.defaults:
             self._check_rule(default.when, known)
             params = self.variant(default.variant).params
@@ -223,7 +230,7 @@ class OpSpec:
         document = asdict(self)
         if not self.imported:  # Descriptions are hashed, and those from before these keys must keep their hashes.
             del document["imported"], document["fallbacks"]
-        return document
+        return {key: value for key, value in document.items() if value or key not in ("incumbent", "parts")}
 
     def describe(self) -> dict[str, Any]:
         """For people and their scripts: `to_dict` with `tokens` among the fields, and the variants as a list."""
@@ -246,6 +253,8 @@ class OpSpec:
             requires=document.get("requires", "True"),
             imported=document.get("imported", False),
             fallbacks=[dict(change) for change in document.get("fallbacks", ())] or (),
+            incumbent=document.get("incumbent"),
+            parts=tuple(document.get("parts", ())),
         )
 
 

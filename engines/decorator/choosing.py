@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kernelpick.core.lookup.choice import Choice
-from kernelpick.core.lookup.choose import lookup
 from kernelpick.core.spec.checks import AGAINST_DEFAULT, check_of
 from kernelpick.core.spec.fields import family_of
 from kernelpick.core.spec.op import OpSpec, Param
+from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Values, spell
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, will_not_launch
 from kernelpick.engines.decorator.shapes import fields_of
@@ -34,10 +34,10 @@ class Chooser:
     def __init__(self, definition: Definition, warned: set[str]) -> None:
         self._definition, self._warned = definition, warned
         self._dispatcher = dispatch.current()
-        self._resolver = self._dispatcher.resolver()
+        self._embedding = self._dispatcher.embedding()
         # Taken before the snapshot, so that an old answer is never kept after an update.
         self.epoch: object = self._dispatcher.decisions
-        self._snapshot = self._resolver._snapshot
+        self._snapshot = self._embedding.snapshot
         self.decisions: dict[tuple[Any, ...], Decision] = {}
         self._specs: dict[Values, OpSpec] = {}
         # Triton does not remember a failed compilation, and would repeat it at each new size.
@@ -65,9 +65,7 @@ class Chooser:
 
     def _ask(self, device: int, shape: Values) -> tuple[Question, Choice]:
         target = hardware.target_of(device)
-        question = Question(self._definition.name, target.name, hardware.toolchain_for(target), shape)
-        strict = self._resolver._strict
-        return question, lookup(self._snapshot, self._spec(shape), target, shape, question.toolchain, strict=strict)
+        return self._embedding.ask(self._snapshot, self._spec(shape), target, hardware.toolchain_for(target), shape)
 
     def first_call(self, device: int, args: Args, kwargs: Kwargs) -> tuple[Decision, Any]:
         """Launches the choice, or failing that the first config that will. Also gives what Triton gave."""
@@ -94,7 +92,7 @@ class Chooser:
             choice = self._given_way(choice, config, "is no longer among the configs")
         elif config is not chosen:
             choice = self._given_way(choice, config, "will not launch")
-        counter = self._resolver._counter(dispatch._OWNER, question, choice)
+        counter = self._embedding.counter(question, is_hit(choice))
         counter.n += 1
         # Not counted as a miss, since tuning this size would meet the same pruning.
         if choice.config and choice.config != space.values_of(config):

@@ -72,6 +72,9 @@ class Op:
         cold_share: Takes the arguments by name, and gives the share of the `cold` ones that this call reads,
             such as that of the experts that have a token. By default all.
         requires: The rule for which families exist at all.
+        incumbent: The variant that the user runs today, an engine's own kernel. It must be the only default. Only a
+            current winner of the target's own, whose range holds the size, is served in its place.
+        parts: The names of the ops that the variants dispatch to. They are tuned before this one.
     """
 
     name: str
@@ -86,6 +89,8 @@ class Op:
     examples: Sequence[Shape] = ()
     cold_share: Callable[..., float] | None = None
     requires: str = "True"
+    incumbent: str | None = None
+    parts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if len(self.runs) != len(self.variants):
@@ -107,6 +112,9 @@ class Op:
     @functools.cached_property
     def spec(self) -> OpSpec:
         variants = {variant.name: variant.describe() for variant in self.variants}
-        return OpSpec(self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires)
+        return OpSpec(
+            self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires,
+            incumbent=self.incumbent, parts=self.parts,
+        )  # fmt: skip
 
     dispatch = dispatch

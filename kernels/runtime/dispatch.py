@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -17,19 +17,20 @@ from kernelpick.core.lookup.choose import safe_defaults
 from kernelpick.core.lookup.family_choice import FamilyChoice
 from kernelpick.core.lookup.summary import summary
 from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.kernels.authoring.launch import Recording, current_device, triton
 from kernelpick.kernels.runtime import hardware
 from kernelpick.kernels.runtime.calls import Call
 from kernelpick.kernels.runtime.fallback import Fallback
 from kernelpick.resolver import Resolver
+from kernelpick.resolver.embedding import Embedding
 from kernelpick.resolver.tally import Counter, Question
 
 if TYPE_CHECKING:
     from kernelpick.kernels.authoring.op import Op
 
 MAX_CACHED = 2**14
-_OWNER = "dispatch"
 _IS_HIP = torch.version.hip is not None
 _Tensor = torch.Tensor
 _log = logging.getLogger("kernelpick")
@@ -52,31 +53,27 @@ class Dispatcher:
         # Unlike the decisions, these outlast an update.
         self.calls: dict[tuple[Any, ...], Call] = {}
         self.prepared: tuple[Snapshot, set[tuple[Any, ...]]] | None = None
-        self._resolver = resolver and self._attach(resolver)
+        self._misses: dict[Question, Counter] = {}
+        self._embedding = Embedding(resolver, self.start_afresh) if resolver else None
         self.warmed_tokens = 0
         self.fallback = Fallback()
         self._described: set[Op] = set()
         self._announced: set[Target] = set()
         self.lock = threading.Lock()
 
-    def _attach(self, resolver: Resolver) -> Resolver:
-        resolver._holds, resolver._on_adopt = True, self.start_afresh
-        resolver._retire(_OWNER)
-        return resolver
-
-    def resolver(self, op: Op | None = None) -> Resolver:
+    def embedding(self, op: Op | None = None) -> Embedding:
         with self.lock:
-            if self._resolver is None:
-                self._resolver = self._attach(Resolver(hold_updates=True))
+            if self._embedding is None:
+                self._embedding = Embedding(Resolver(hold_updates=True), self.start_afresh)
             if op is not None and op not in self._described:
-                self._resolver._describe(op.spec)
+                self._embedding.describe(op.spec)
                 self._described.add(op)
-            return self._resolver
+            return self._embedding
 
     def start_afresh(self) -> None:
-        self.decisions = {}
-        if self._resolver:
-            self._resolver._retire(_OWNER)
+        self.decisions, self._misses = {}, {}
+        if self._embedding:
+            self._embedding.drop_counters()
 
     def first_call(
         self, key: tuple[Any, ...], op: Op, device: int, arguments: tuple[Any, ...], shape: dict[str, Any]
@@ -87,7 +84,7 @@ class Dispatcher:
             self.calls = dict(list(self.calls.items())[MAX_CACHED // 2 :])
         # Taken first, so that a decision from before an update never lands among those after it.
         decisions = self.decisions
-        resolver, call = self.resolver(op), Call.of(op, device, shape, arguments)
+        embedding, call = self.embedding(op), Call.of(op, device, shape, arguments)
         self.announce(device)
 
         def launch(candidate: Candidate) -> Recording | None:
@@ -97,27 +94,38 @@ class Dispatcher:
             run()
             return None
 
-        question, choice, candidates = self.options(resolver._snapshot, call)
+        question, choice, candidates = self.options(embedding.snapshot, call)
         ran, recording = self.fallback.attempt(call, candidates, launch)
-        counter = resolver._counter(_OWNER, question, choice)
-        counter.hit &= ran == candidates[0]
+        counter = embedding.counter(question, is_hit(choice) and ran == candidates[0])
         counter.n += 1
         decisions[key], self.calls[key] = _Decision(op.runs[ran.variant], ran.config, recording, counter), call
 
+    def ask(self, snapshot: Snapshot, op: Op, device: int, shape: Mapping[str, Any]) -> tuple[Question, Choice]:
+        target = hardware.target_of(device)
+        return self.embedding(op).ask(snapshot, op.spec, target, hardware.toolchain_for(target), op.spec.shape(shape))
+
     def options(self, snapshot: Snapshot, call: Call) -> tuple[Question, Choice, list[Candidate]]:
         """A call's lookup, its choice, and what to try: that choice and then the defaults."""
-        resolver, target = self.resolver(call.op), hardware.target_of(call.device)
-        question = resolver._question(call.op.name, tokens=None, family=dict(call.shape), **_asker(call.device))
-        choice = resolver._lookup(snapshot, question)
+        question, choice = self.ask(snapshot, call.op, call.device, call.shape)
+        target = hardware.target_of(call.device)
         defaults = safe_defaults(snapshot, call.op.spec, target, question.shape, question.toolchain)
         return question, choice, [Candidate(choice.variant, Values(choice.config)), *defaults]
+
+    def count_miss(self, op: Op, device: int, shape: Mapping[str, Any]) -> None:
+        if len(self._misses) >= MAX_CACHED:
+            self.start_afresh()
+        embedding, target = self.embedding(op), hardware.target_of(device)
+        question = Question(op.name, target.name, hardware.toolchain_for(target), op.spec.shape(shape))
+        if (counter := self._misses.get(question)) is None:
+            counter = self._misses[question] = embedding.counter(question, hit=False)
+        counter.n += 1
 
     def announce(self, device: int) -> None:
         """One line for each target, at its first call."""
         if (target := hardware.target_of(device)) not in self._announced:
             self._announced.add(target)
             if _log.isEnabledFor(logging.INFO):
-                _log.info("kernelpick: %s", summary(self.resolver()._snapshot, target, hardware.toolchain_for(target)))
+                _log.info("kernelpick: %s", summary(self.embedding().snapshot, target, hardware.toolchain_for(target)))
 
 
 _dispatcher = Dispatcher(None)
@@ -129,13 +137,20 @@ def current() -> Dispatcher:
     return _dispatcher
 
 
-def _asker(device: int) -> dict[str, Any]:
-    target = hardware.target_of(device)
-    return {"target": target.name, "toolchain": spell(hardware.toolchain_for(target), ",")}
+def choice_for(op: Op, device: int, shape: Mapping[str, Any]) -> Choice:
+    """What a call would be served on torch's device of this index; -1 is the CPU. It is not counted."""
+    return _dispatcher.ask(_dispatcher.embedding().snapshot, op, device, shape)[1]
+
+
+def count_miss(op: Op, device: int, shape: Mapping[str, Any]) -> None:
+    """Reports a shape that an engine ran by its own path, so that it can be tuned from traffic."""
+    _dispatcher.count_miss(op, device, shape)
 
 
 def resolve_family(op: Op, device: int, family: dict[str, Any]) -> FamilyChoice:
-    return _dispatcher.resolver(op).resolve_family(op.name, **_asker(device), **family)
+    target, resolver = hardware.target_of(device), _dispatcher.embedding(op).resolver
+    toolchain = spell(hardware.toolchain_for(target), ",")
+    return resolver.resolve_family(op.name, target=target.name, toolchain=toolchain, **family)
 
 
 def use_resolver(resolver: Resolver | None) -> None:
@@ -147,9 +162,14 @@ def use_resolver(resolver: Resolver | None) -> None:
     _dispatcher = Dispatcher(resolver)
 
 
+def use_snapshot(snapshot: Snapshot) -> None:
+    """Makes every op's function answer from `snapshot`, and reach no server."""
+    use_resolver(Resolver(pin=snapshot, report=False))
+
+
 def report_step(tokens: int) -> None:
     """Counts a graph's replay at this size, for every family that was called so far. A replay makes no lookup."""
-    _dispatcher.resolver().report_step(tokens)
+    _dispatcher.embedding().resolver.report_step(tokens)
 
 
 def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:

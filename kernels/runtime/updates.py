@@ -9,7 +9,7 @@ from kernelpick.kernels.runtime.warming import compile_ahead
 
 def staged_update() -> str | None:
     """The digest of a snapshot that is waiting for `adopt_update`. It is cheap enough to ask at every step."""
-    return dispatch.current().resolver().staged
+    return dispatch.current().embedding().resolver.staged
 
 
 def prepare_update(digest: str | None = None) -> str:
@@ -22,9 +22,9 @@ def prepare_update(digest: str | None = None) -> str:
 
 
 def _prepare(dispatcher: dispatch.Dispatcher, digest: str | None) -> Snapshot:
-    resolver, earlier = dispatcher.resolver(), dispatcher.prepared
+    resolver, earlier = dispatcher.embedding().resolver, dispatcher.prepared
     is_begun = earlier and earlier[0].digest == (digest or resolver.staged or resolver.digest)
-    snapshot, covered = earlier if earlier and is_begun else (resolver._find(digest), set())
+    snapshot, covered = earlier if earlier and is_begun else (dispatcher.embedding().find(digest), set())
     calls = {key: call for key, call in list(dispatcher.calls.items()) if key not in covered}
     compile_ahead(dispatcher, snapshot, list(calls.values()))
     dispatcher.prepared = snapshot, covered | calls.keys()
@@ -37,7 +37,7 @@ def adopt_update(digest: str | None = None) -> bool:
     True if the snapshot changed. Graphs that were captured before go on running the old kernels until recaptured.
     """
     dispatcher = dispatch.current()
-    resolver = dispatcher.resolver()
+    resolver = dispatcher.embedding().resolver
     if (digest or resolver.staged or resolver.digest) == resolver.digest:
         return False
-    return resolver._switch(_prepare(dispatcher, digest))
+    return dispatcher.embedding().adopt(_prepare(dispatcher, digest))

@@ -33,7 +33,7 @@ def warm_up(max_tokens: int = 8192) -> None:
             "warm_up learns shapes and strides from the ops' calls, and there were none; run the model first"
         )
     dispatcher.warmed_tokens, dispatcher.prepared = max(max_tokens, dispatcher.warmed_tokens), None
-    compile_ahead(dispatcher, dispatcher.resolver()._snapshot, list(dispatcher.calls.values()))
+    compile_ahead(dispatcher, dispatcher.embedding().snapshot, list(dispatcher.calls.values()))
 
 
 def compile_ahead(dispatcher: dispatch.Dispatcher, snapshot: Snapshot, calls: Sequence[Call]) -> None:

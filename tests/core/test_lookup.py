@@ -265,3 +265,34 @@ def test_a_compiled_winner_is_not_stretched_up_where_a_library_is_the_default():
     tuned = snapshot(promotion("mi355x", winner(32, 64, "tiles", tile=16)))
     choices = [lookup(tuned, spec, parse_target("mi355x"), {"tokens": t, "hidden": 1024}) for t in (31, 64, 65)]
     assert [(c.match, c.variant) for c in choices] == [("near", "tiles"), ("exact", "tiles"), ("default", "plain")]
+
+
+ENGINES = replace(TOY, defaults=[Default("plain", {})], incumbent="plain")
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        ({"tokens": 9}, "does not cover tokens=9"),
+        ({"target": "mi350x"}, "is for another device: product mi355x, not mi350x"),
+        ({"toolchain": {"triton": "3.7.0"}}, "is stale: measured with triton 3.6.0, not 3.7.0"),
+        ({"spec": replace(ENGINES, variants=with_variant(ROWS, source="rows-2").variants)}, "is stale: the variant's"),
+    ],
+)
+def test_an_incumbent_gives_way_only_to_a_winner_for_this_very_lookup(asked, cause):
+    assert [ask(TUNED, tokens, spec=ENGINES).match for tokens in (2, 5, 32)] == ["exact", "range", "exact"]
+    asked = {"tokens": 5, "spec": ENGINES} | asked
+    choice = ask(TUNED, **asked)
+    assert (choice.variant, choice.match, choice.stale) == ("plain", "default", False)
+    assert f"a winner was refused, since it {cause}" in choice.reason
+    assert cause in explain(TUNED, **asked)
+
+
+def test_an_incumbent_and_parts_travel_in_the_snapshot_only_when_set():
+    assert not {"incumbent", "parts"} & TOY.to_dict().keys()
+    read = Snapshot.from_json(Snapshot([replace(ENGINES, parts=["gemm"])]).to_json(), "a test").ops["toy"]
+    assert (read.incumbent, read.parts) == ("plain", ("gemm",))
+    with pytest.raises(InputError, match="the incumbent plain must be its only default"):
+        replace(TOY, incumbent="plain")
+    with pytest.raises(InputError, match="parts must list the names of other ops"):
+        replace(TOY, parts="gemm")

@@ -12,9 +12,10 @@ from kernelpick import kernels
 from kernelpick.core import InputError
 from kernelpick.core.hardware.target import CPU, parse_target
 from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.spec.fields import family_of
 from kernelpick.engines.files import plan_files
 from kernelpick.engines.planner.options import Options
-from kernelpick.resolver import Resolver
+from kernelpick.resolver.embedding import Embedding
 from kernelpick.tuner.campaign.definition import Campaign
 from kernelpick.tuner.campaign.plan import plan_families
 from tests.support.harness import run, run_json, shared
@@ -99,15 +100,14 @@ def test_per_layer_keys(plan):
     assert "does not know this key" in why_not(planned, "mamba_num_heads")
 
 
-def test_the_families_are_those_that_the_kernels_ask_for(plan, tmp_path):
+def test_the_families_are_those_that_the_kernels_ask_for(plan, tmp_path, monkeypatch):
     config = SPARSE | DELTA_NET | {"swiglu_limit": 7.0, "mlp_only_layers": [0], "use_head_wise_attn_gate": True}
     families = {(p.spec.name, p.family) for p in accepted(plan({"text_config": config}, tp=2), tmp_path)}
     asked = set()
 
-    class Listening(Resolver):
-        def _question(self, op, target, tokens, toolchain, family):
-            asked.add((op, OPS[op].family({name: value for name, value in family.items() if name != "tokens"})))
-            return super()._question(op, target, tokens, toolchain, family)
+    def listening(embedding, question, hit, counter=Embedding.counter):
+        asked.add((question.op, family_of(question.shape)))
+        return counter(embedding, question, hit)
 
     def bf16(*size):
         return torch.zeros(size, dtype=torch.bfloat16)
@@ -116,7 +116,8 @@ def test_the_families_are_those_that_the_kernels_ask_for(plan, tmp_path):
         codes, scales = (torch.zeros(16, n, k // group, dtype=torch.uint8) for group in (2, 32))
         return kernels.Mxfp4Weights.from_plain(codes, scales, layout="plain")
 
-    kernels.use_resolver(Listening())
+    monkeypatch.setattr(Embedding, "counter", listening)
+    kernels.use_resolver(None)
     x, slots = bf16(1, 256), torch.zeros(1, dtype=torch.int32)
     kernels.moe_layer(x, bf16(16, 256), weights(256, 256), weights(256, 128), top_k=2)
     kernels.clamped_swiglu(*kernels.gemm(x, bf16(640, 256)).chunk(2, dim=1), 7.0, activation="gpt_oss")

@@ -19,7 +19,7 @@ from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.usage.counts import MAX_REPORTED
 from kernelpick.kernels.ops import gemm
-from kernelpick.kernels.runtime import hardware
+from kernelpick.kernels.runtime import dispatch, hardware
 from kernelpick.resolver import PinError, Resolver, client
 from tests.support.harness import server
 from tests.support.kernel_checks import compilations, replayed, target_for
@@ -438,4 +438,25 @@ def test_failed_calls_leave_no_counter_and_calls_outlast_an_update(mock, monkeyp
     mock.snapshot = update
     resolver.refresh()
     assert kernels.adopt_update()
-    assert [call.shape["tokens"] for call in kernels.dispatch.current().calls.values()] == [3]
+    assert [call.shape["tokens"] for call in dispatch.current().calls.values()] == [3]
+
+
+def test_a_plugin_holds_one_snapshot_and_reports_only_what_it_counts(mock):
+    mock.snapshot, held = (gemm_snapshot("cpu", "torch", {"upcast": True, "chunk": chunk}) for chunk in (64, 256))
+    kernels.use_resolver(resolver := Resolver(mock.url, pin=held, poll_s=None))
+    resolver.refresh()
+    assert not kernels.adopt_update()
+    shape = {"tokens": 3, "n": 272, "k": 528}
+    assert dispatch.choice_for(gemm.OP, -1, shape).config["chunk"] == 256
+    for _ in range(2):
+        dispatch.count_miss(gemm.OP, -1, shape | {"tokens": 7})
+    sent = []
+    resolver._tally.report(resolver._is_hit, sent.extend)
+    assert [(usage.shape["tokens"], usage.hits, usage.misses) for usage in sent] == [(7, 0, 2)]
+
+
+def test_dispatch_answers_from_a_given_snapshot_whatever_the_settings(monkeypatch):
+    monkeypatch.setenv("KERNELPICK_SOURCE", "missing.json")
+    monkeypatch.setenv("KERNELPICK_PIN", "0" * 64)
+    dispatch.use_snapshot(held := gemm_snapshot("cpu", "torch", {"upcast": True, "chunk": 256}))
+    assert dispatch.choice_for(gemm.OP, -1, {"tokens": 3, "n": 272, "k": 528}).snapshot == held.digest
