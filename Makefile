@@ -18,6 +18,7 @@ run: setup
 	@$(PY) scripts/quickstart.py
 
 test: setup
+	$(PY) scripts/fetch_vllm.py
 	$(PY) -m pytest -n $(JOBS) $(ARGS)
 
 lint: setup
