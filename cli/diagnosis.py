@@ -14,7 +14,6 @@ from typing import Any
 from kernelpick.core.hardware import visibility
 from kernelpick.core.hardware.identity import identify, last_level_cache_bytes
 from kernelpick.core.hardware.target import parse_target
-from kernelpick.core.spec.needs import missing
 
 _ROCM_TORCH = "use a rocm/pytorch image, or torch from https://download.pytorch.org/whl/ for your ROCm version"
 _VARIABLES = (visibility.ROCR, visibility.HIP, visibility.CUDA, "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET")
@@ -101,7 +100,7 @@ def left_out(targets: Iterable[str]) -> dict[str, list[str]]:
         from kernelpick.kernels.registry import builtin_ops
 
         for name, op in builtin_ops().items():
-            for variant, module in missing(op.spec, parse_target(target).facts).items():
+            for variant, module in op.spec.missing(parse_target(target).facts).items():
                 found.setdefault(module, {})[f"{name}'s {variant}"] = None
     return {module: list(variants) for module, variants in found.items()}
 

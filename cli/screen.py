@@ -13,7 +13,6 @@ from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune import Budget, CampaignFile, read_campaign
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
-from kernelpick.core.spec.needs import missing
 from kernelpick.core.values import spell
 
 _SHOWN = 40
@@ -50,7 +49,7 @@ def screen(
             one, tokens = screening.read_candidate(candidate, first, gpu)
         if (asm or candidate) and not first.spec.variants[one.variant].compiles:
             raise InputError(f"{one.variant} has no Triton kernel to compile; name another variant with --candidate")
-        if (asm or candidate) and (module := missing(first.spec).get(one.variant)):
+        if (asm or candidate) and (module := first.spec.missing().get(one.variant)):
             raise InputError(f"{one.variant} needs {module}, which is not installed; install it, or name another")
         if asm:
             text = tools.builder.ask("assembly", first.spec.name, one, [first.shape(tokens)])

@@ -24,7 +24,6 @@ from kernelpick.core.values import Candidate, Values, spell
 NEAR_FACTOR = 2
 _BARRED = "gave a wrong result or a fault in this family"
 _OUTRANKED = "gives way to a preferred promotion"
-_EDITED = "the variant's source has changed"
 
 
 class _Offer(NamedTuple):
@@ -99,7 +98,7 @@ def _barred(
         for promotion in snapshot.promotions_of(spec.name, family)
         if promotion.subject.target.arch == target.arch and not differences(toolchain, promotion.subject.toolchain)
         for candidate, source in promotion.barred
-        if candidate.variant in spec.variants and spec.variants[candidate.variant].source == source
+        if spec.is_current(candidate.variant, source)
     }
 
 
@@ -140,7 +139,7 @@ def _offers(
         upgraded, size = differences(toolchain, promotion.subject.toolchain), max(tokens, 0.5)
         for winner in promotion.winners:
             variant = spec.variants.get(winner.candidate.variant)
-            stale = [*upgraded, _EDITED] if variant and variant.source != winner.source else upgraded
+            stale = [*upgraded, edit] if variant and (edit := variant.change_since(winner.source)) else upgraded
             distance = max(winner.low / size, tokens / winner.high, 1)
             # Between two ranges the one above wins a tie: a larger tile wastes less than a smaller one repeats.
             ranked.append(((*device, distance, bool(stale), winner.high < tokens, product), promotion, winner, stale))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -19,6 +20,7 @@ from kernelpick.core.values import Candidate, Value, Values, spell
 _NAME = re.compile(r"[A-Za-z_][\w.]{0,99}", re.ASCII)
 _RESERVED = FACT_NAMES | {"op", "target", "toolchain", "variant"}
 _MAX_TARGETS = 64
+CONTRACT_MARK = "."
 _GONE = "names a variant that has gone"
 
 
@@ -44,7 +46,12 @@ class Default:
 
 @dataclass(frozen=True)
 class VariantSpec:
-    """`supports` says what is legal. `search` only narrows which legal configs are worth a measurement."""
+    """`supports` says what is legal. `search` only narrows which legal configs are worth a measurement.
+
+    `source` is the hash of its code and that of the op's contract, joined by `CONTRACT_MARK`. `former` is what
+    release 0.1.0 called the same source. `needs` is a module that it imports, and `installed` whether the machine
+    that described it has that. Those two reach the tuner, and never a snapshot.
+    """
 
     name: str
     source: str
@@ -52,6 +59,17 @@ class VariantSpec:
     supports: str = "True"
     search: str = "True"
     compiles: bool = False
+    former: str = ""
+    needs: str | None = dataclasses.field(default=None, compare=False)
+    installed: bool = dataclasses.field(default=True, compare=False)
+
+    def change_since(self, source: str) -> str | None:
+        """Why a result that was stored with this hash no longer holds; None if it does."""
+        if source == self.source or (self.former and source == self.former):
+            return None
+        if source.partition(CONTRACT_MARK)[0] == self.source.partition(CONTRACT_MARK)[0]:
+            return "the op's reference, inputs or tolerance have changed"
+        return f"{self.name}'s source has changed"
 
     def space(self, target: Target) -> dict[str, Sequence[Value]]:
         """The parameters that exist on `target`, with their values."""
@@ -212,6 +230,15 @@ class OpSpec:
         variant = self.variants.get(candidate.variant)
         return variant.objection(candidate.config, shape, target) if variant else _GONE
 
+    def is_current(self, variant: str, source: str) -> bool:
+        """Whether what was stored for a variant, with this hash, still holds."""
+        return variant in self.variants and self.variants[variant].change_since(source) is None
+
+    def missing(self, scope: Mapping[str, Value] = Values()) -> dict[str, str]:
+        """The module that each variant lacks. With `scope`, only for those that could be legal on such facts."""
+        lacking = ((name, v) for name, v in sorted(self.variants.items()) if not v.installed)
+        return {name: v.needs for name, v in lacking if v.needs and parse_rule(v.supports).may_hold(scope)}
+
     def legal_defaults(self, shape: Mapping[str, Value], target: Target) -> Iterator[Candidate]:
         """The defaults that apply, best first. The last is the baseline."""
         scope = {**target.facts, **shape}
@@ -227,20 +254,28 @@ class OpSpec:
         raise InputError(f"no default of {self.name} supports {spell(shape)} on {target}")
 
     def to_dict(self) -> dict[str, Any]:
+        """What is stored and published. Released resolvers refuse a new key in a variant, and ignore one in an op."""
         document = asdict(self)
+        document["former"] = {name: variant.former for name, variant in self.variants.items() if variant.former}
+        for variant in document["variants"].values():
+            del variant["former"], variant["needs"], variant["installed"]
         if not self.imported:  # Descriptions are hashed, and those from before these keys must keep their hashes.
             del document["imported"], document["fallbacks"]
-        return {key: value for key, value in document.items() if value or key not in ("incumbent", "parts")}
+        return {key: value for key, value in document.items() if value or key not in ("incumbent", "parts", "former")}
 
     def describe(self) -> dict[str, Any]:
         """For people and their scripts: `to_dict` with `tokens` among the fields, and the variants as a list."""
         fields = [{"name": f.name, "valid": f.valid, "default": f.default} for f in self.shape_fields]
-        return self.to_dict() | {"fields": fields, "variants": [asdict(v) for _, v in sorted(self.variants.items())]}
+        document = self.to_dict()
+        return document | {"fields": fields, "variants": [v for _, v in sorted(document["variants"].items())]}
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> OpSpec:
         variants = {
-            name: VariantSpec(**{**v, "params": {p: Param(**param) for p, param in v["params"].items()}})
+            name: VariantSpec(
+                **{**v, "params": {p: Param(**param) for p, param in v["params"].items()}},
+                former=document.get("former", {}).get(name, ""),
+            )
             for name, v in document["variants"].items()
         }
         return cls(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernelpick.core.lookup.choice import Choice
 from kernelpick.core.spec.checks import AGAINST_DEFAULT, check_of
 from kernelpick.core.spec.fields import family_of
-from kernelpick.core.spec.op import OpSpec, Param
+from kernelpick.core.spec.op import CONTRACT_MARK, OpSpec, Param
 from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Values, spell
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, will_not_launch
@@ -50,7 +50,9 @@ class Chooser:
             name = self._definition.name
             known = self._snapshot.ops.get(name)
             check = (known and check_of(known)) or AGAINST_DEFAULT
-            variants, default = self._definition.variants(check, "True")
+            # An engine has only the kernel, so the contract is taken to be the one that it was last tuned under.
+            described = known.variants[check].source if known and check in known.variants else ""
+            variants, default = self._definition.variants(check, "True", described.partition(CONTRACT_MARK)[2])
             # Winners that have left the list stay on offer, or the lookup would stretch others over their sizes.
             won = [w.candidate.config for p in self._snapshot.promotions_of(name, family) for w in p.winners]
             params = {

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelpick.core.errors import InputError
-from kernelpick.core.spec.op import Default, VariantSpec
+from kernelpick.core.spec.op import CONTRACT_MARK, Default, VariantSpec
 from kernelpick.core.values import Values, content_hash
 from kernelpick.engines.decorator.shapes import shape_of
 from kernelpick.engines.decorator.space import ConfigSpace
+from kernelpick.kernels.authoring.former_source import former_kernel_source_of
 from kernelpick.kernels.authoring.source import kernel_source_of
 
 Args = tuple[Any, ...]
@@ -62,25 +63,31 @@ class Definition:
     def space(self) -> ConfigSpace:
         return ConfigSpace(self.configs)
 
-    @functools.cached_property
-    def _source(self) -> str:
+    def _hashes(self, hashed: Callable[[Any, Sequence[Any]], str]) -> tuple[str, str]:
+        """Of the kernel, and of the first config that pruning leaves, which depends on all of them and their order."""
         heuristics = [rule for layer in layers(self.fn) for rule in getattr(layer, "values", {}).values()]
-        return kernel_source_of(self.function, [*heuristics, *(config.pre_hook for config in self.configs)])
+        kernel = hashed(self.function, [*heuristics, *(config.pre_hook for config in self.configs)])
+        rules = hashed(self.function, list(self.prune_by.values())) if self.prune_by else ""
+        return kernel, content_hash([kernel, rules, [self.space.values_of(config) for config in self.configs]])[:16]
+
+    @functools.cached_property
+    def _sources(self) -> list[tuple[str, str]]:
+        return list(zip(self._hashes(kernel_source_of), self._hashes(former_kernel_source_of), strict=True))
 
     @functools.cached_property
     def _parameters(self) -> dict[str, Any]:
         return {name: p.default for name, p in inspect.signature(self.function).parameters.items()}
 
-    def variants(self, check: str, supports: str) -> tuple[dict[str, VariantSpec], Default]:
+    def variants(self, check: str, supports: str, contract: str) -> tuple[dict[str, VariantSpec], Default]:
         """The variant that holds the configs, and the default: the first config, or the first that pruning leaves."""
-        variants = {check: VariantSpec(check, self._source, self.space.params, supports, compiles=True)}
+        kernel, first = (
+            VariantSpec(name, source + CONTRACT_MARK + contract, {}, compiles=True, former=former)
+            for name, (source, former) in zip((check, check + FIRST), self._sources, strict=True)
+        )
+        variants = {check: replace(kernel, params=self.space.params, supports=supports)}
         if not self.prune_by:
             return variants, Default(check, self.space.values_of(self.configs[0]))
-        # Which config this one launches depends on all of them, and on their order.
-        rules = kernel_source_of(self.function, list(self.prune_by.values()))
-        source = content_hash([self._source, rules, [self.space.values_of(config) for config in self.configs]])[:16]
-        variants[check + FIRST] = VariantSpec(check + FIRST, source, {}, compiles=True)
-        return variants, Default(check + FIRST, {})
+        return variants | {first.name: first}, Default(first.name, {})
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         """A launch's arguments by name, defaults included, in the order of the kernel's parameters."""

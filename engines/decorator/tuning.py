@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from kernelpick.engines.decorator.serving import TunedKernel
 from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, is_size, parse_dtypes, plain
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.op import Shape
+from kernelpick.kernels.authoring.source import source_of
 
 # By the coarsest of these among the tensors: a few roundings at worst, and about two on average.
 _TOLERANCES = {torch.bfloat16: Tolerance(2**-5, 2**-7), torch.float16: Tolerance(2**-8, 2**-10)}
@@ -77,13 +78,15 @@ class _Run:
 
 @dataclass(frozen=True)
 class _Described(Variant):
-    """Its source is the kernel's alone, as an engine works it out without the function that tunes it."""
+    """Its code is the kernel's alone, as an engine works it out without the function that tunes it."""
 
     spec: VariantSpec | None = None
+    contract: Sequence[Any] = ()
 
-    def describe(self) -> VariantSpec:
+    def describe(self, op: Op) -> VariantSpec:
         assert self.spec
-        return self.spec
+        source = self.spec.source + source_of(*self.contract, without=TunedKernel)[0][:8]
+        return replace(self.spec, source=source)
 
 
 @dataclass(frozen=True)
@@ -231,13 +234,15 @@ def tunable(
 
     def decorate(function: Callable[[Shape, Inputs], object]) -> Op:
         subject = _Subject(definition, function, originals, reference, tolerance, scratch, cold)
-        specs, default = definition.variants(AGAINST_REFERENCE if reference else AGAINST_DEFAULT, definition.space.rule)
+        check = AGAINST_REFERENCE if reference else AGAINST_DEFAULT
+        specs, default = definition.variants(check, definition.space.rule, "")
+        contract = function, reference, tolerance, tuple(scratch)
         against = "a reference" if reference else "its default config's output"
         return Op(
             name=definition.name,
             summary=f"The Triton kernel {definition.function.__name__}, checked against {against}.",
             fields=fields_of(shapes),
-            variants=[_Described(name, _Run(definition), spec=spec) for name, spec in specs.items()],
+            variants=[_Described(name, _Run(definition), spec=spec, contract=contract) for name, spec in specs.items()],
             defaults=[default],
             inputs=subject.inputs,
             reference=subject.reference,

@@ -11,9 +11,10 @@ import torch
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.spec.fields import Field
-from kernelpick.core.spec.needs import note_need
-from kernelpick.core.spec.op import Default, OpSpec, Param, VariantSpec
+from kernelpick.core.spec.needs import is_installed
+from kernelpick.core.spec.op import CONTRACT_MARK, Default, OpSpec, Param, VariantSpec
 from kernelpick.core.values import Value
+from kernelpick.kernels.authoring.former_source import former_source_of
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.source import source_of
 from kernelpick.kernels.authoring.tolerance import Tolerance
@@ -46,13 +47,14 @@ class Variant:
     replayable: bool = False
     needs: str | None = None
 
-    def describe(self) -> VariantSpec:
-        source, compiles = source_of(self.run)
+    def describe(self, op: Op) -> VariantSpec:
+        code, compiles = source_of(self.run)
+        source = code + CONTRACT_MARK + op.contract
         params = {name: p if isinstance(p, Param) else Param(list(p)) for name, p in self.space.items()}
-        spec = VariantSpec(self.name, source, params, self.supports, self.search, compiles)
-        if self.needs:
-            note_need(spec, self.needs)
-        return spec
+        return VariantSpec(
+            self.name, source, params, self.supports, self.search, compiles,
+            former_source_of(self.run, op.inputs, source), self.needs, not self.needs or is_installed(self.needs),
+        )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +112,13 @@ class Op:
         return {variant.name for variant in self.variants if variant.replayable}
 
     @functools.cached_property
+    def contract(self) -> str:
+        """The hash of what a result was checked with."""
+        return source_of(self.inputs, self.reference, self.tolerance)[0][:8]
+
+    @functools.cached_property
     def spec(self) -> OpSpec:
-        variants = {variant.name: variant.describe() for variant in self.variants}
+        variants = {variant.name: variant.describe(self) for variant in self.variants}
         return OpSpec(
             self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires,
             incumbent=self.incumbent, parts=self.parts,

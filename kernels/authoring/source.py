@@ -1,106 +1,292 @@
-"""The hash of a variant's source: its function, and the functions, kernels and constants that it reaches."""
+"""Source hashes: of a function, and of the code and the values that it reaches.
+
+What is reached is numbered in the order of its first use, so its name and its file do not count.
+"""
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import dataclasses
+import enum
 import functools
 import hashlib
+import importlib.util
 import inspect
-import re
+import numbers
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, ModuleType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from kernelpick.kernels.authoring.launch import Kernel
+from kernelpick.kernels.authoring.syntax import Syntax, file_at, imported, node_of, syntax_of
 
 # Their versions are in the toolchain, or they do not decide what runs on the device.
-_NOT_FOLLOWED = ("torch", "triton", "numpy", "kernelpick.core", "kernelpick.kernels.authoring.launch")
+_NOT_FOLLOWED = (
+    "torch.", "triton.", "numpy.", "kernelpick.core.", "kernelpick.resolver.", "kernelpick.kernels.authoring.",
+    "kernelpick.kernels.runtime.", "kernelpick.engines.decorator.",
+)  # fmt: skip
+_Scope = dict[str, Any]
 
 
-def source_of(run: Callable[..., None]) -> tuple[str, bool]:
-    """The hash, and whether a Triton kernel was among what `run` reaches.
-
-    It hashes text without comment lines, so it is the same under every version of Python.
-    """
-    return _hashed(set(), [("run", run)])
+def source_of(*roots: Any, without: type | tuple[()] = ()) -> tuple[str, bool]:
+    """The hash, and whether a Triton kernel was among what `roots` reach. Instances of `without` do not count."""
+    walk = _Walk(roots, without=without)
+    return walk.digest(), walk.compiles
 
 
 def kernel_source_of(function: Any, helpers: Sequence[Any]) -> str:
     """The hash of a Triton kernel's function, and of `helpers` that bear on its launch.
 
-    Of its decorators only the innermost counts, so that editing a list of configs leaves the others' results current.
+    Of its decorators only the innermost counts, and `helpers` count as a set, so that editing a list of configs
+    leaves the others' results current.
     """
-    text = _text(function)
-    if found := re.search(r"^( *@[\w.]*\bjit\b.*\n(?:(?! *@).*\n)*?)? *def ", text, re.MULTILINE):
-        text = text[found.start() :]
-    return _hashed({text}, [*_free_names(function), *(("helper", helper) for helper in helpers)])[0]
-
-
-def _hashed(texts: set[str], pending: list[tuple[str, Any]]) -> tuple[str, bool]:
-    seen: dict[int, Any] = {}
-    compiles = False
-    while pending:
-        name, item = pending.pop()
-        if _is_constant(item):
-            texts.add(f"{name} = {item!r}")
-        elif id(item) not in seen:
-            seen[id(item)] = item
-            compiles |= isinstance(item, Kernel) or _is_triton_kernel(item)
-            pending += _reached(name, item, texts)
-    return hashlib.sha256("\n".join(sorted(texts)).encode()).hexdigest()[:16], compiles
-
-
-def _is_constant(item: Any) -> bool:
-    if isinstance(item, tuple):
-        return all(map(_is_constant, item))
-    return isinstance(item, int | float | str) or type(item).__name__ in ("constexpr", "dtype")
-
-
-def _is_triton_kernel(item: Any) -> bool:
-    return type(item).__module__.startswith("triton.runtime") and hasattr(item, "fn")
+    return _Walk([function, *sorted({source_of(helper)[0] for helper in helpers if helper})], function).digest()
 
 
 def _is_followed(module: str | None) -> bool:
-    return not any(f"{module}.".startswith(f"{prefix}.") for prefix in (*_NOT_FOLLOWED, *sys.stdlib_module_names))
+    return not f"{module}.".startswith(_NOT_FOLLOWED) and str(module).partition(".")[0] not in sys.stdlib_module_names
 
 
-def _reached(name: str, item: Any, texts: set[str]) -> Iterator[tuple[str, Any]]:
-    if isinstance(item, Kernel) or _is_triton_kernel(item):
-        yield name, item.fn
-    elif isinstance(item, functools.partial):
-        yield from ((name, item.func), *item.keywords.items(), *((f"{name}[{i}]", a) for i, a in enumerate(item.args)))
-    elif inspect.isfunction(item):
-        if _is_followed(item.__module__):
-            texts.add(_text(item))
-            yield from _free_names(item)
-    elif inspect.ismethod(item):
-        yield name, item.__func__
-    elif callable(item) and not inspect.isclass(item):
-        yield name, getattr(item, "__wrapped__", type(item).__call__)
+def _constant(item: Any) -> str | None:
+    if isinstance(item, enum.Enum):
+        return f"{item.name}={_constant(item.value)}"
+    if isinstance(item, numbers.Number | str | bytes | range | slice | None) or type(item).__name__ == "dtype":
+        return ascii(item) if isinstance(item, str) else str(item)
+    return None
 
 
-def _text(function: Any) -> str:
+def _wrapped(item: Any) -> Any:
+    """The function inside a kernel, a cache, a decorator's result or a class's member."""
+    if isinstance(item, property):
+        return item.fget
+    if isinstance(item, functools.cached_property):
+        return item.func
+    if isinstance(item, staticmethod | classmethod):
+        return item.__func__
+    own = getattr(item, "__dict__", {})
+    return own.get("fn", own.get("__wrapped__"))
+
+
+class _Walk:
+    def __init__(
+        self, roots: Sequence[Any], kernel: Any = None, within: tuple[Any, ...] = (), without: type | tuple[()] = ()
+    ) -> None:
+        self._roots, self._kernel, self._within, self._without = roots, kernel, within, without
+        self._is_ours = str(getattr(getattr(roots[0], "func", roots[0]), "__module__", "")).startswith("kernelpick.")
+        self.compiles = False
+        # An object's members count once reached code mentions them. What reached code alters, such as a cache, is
+        # state: its value depends on what has run, so only its definition counts.
+        self._mentioned: set[str] = set()
+        self._state: set[str] = set()
+
+    def digest(self) -> str:
+        while True:
+            mentioned, state = len(self._mentioned), len(self._state)
+            self._numbers: dict[int, tuple[int, Any]] = {}
+            self._pending: list[Callable[[], str]] = []
+            texts = [self._values(self._roots)]
+            texts += (describe() for describe in self._pending)
+            if len(self._state) > state:
+                self._mentioned = set()
+            elif len(self._mentioned) == mentioned:
+                return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
+
+    def _numbered(self, item: Any, describe: Callable[[], str]) -> str:
+        if id(item) not in self._numbers:
+            self._numbers[id(item)] = len(self._pending), item
+            self._pending.append(describe)
+        return f"#{self._numbers[id(item)][0]}"
+
+    # What is in memory
+
+    def _values(self, items: Iterable[Any]) -> str:
+        return f"({' '.join(self._value(item) or '?' for item in items)})"
+
+    def _value(self, item: Any) -> str | None:
+        """None for another package's object that tells nothing of itself, such as a tensor."""
+        kind = type(item)
+        if (text := _constant(item)) is not None:
+            return text
+        if isinstance(item, tuple):
+            return self._values([*item, kind] if _is_followed(kind.__module__) else item)
+        if isinstance(item, list):
+            return self._numbered(item, lambda: self._values(item))
+        if isinstance(item, set | frozenset):
+            return self._numbered(item, lambda: self._values(sorted(item, key=_order)))
+        if isinstance(item, dict):
+            return self._numbered(item, lambda: self._values(sorted(item.items(), key=lambda pair: _order(pair[0]))))
+        if isinstance(item, functools.partial):
+            return self._values([item.func, item.args, item.keywords])
+        if inspect.ismethod(item):
+            return self._values([item.__func__, item.__self__])
+        if isinstance(item, FunctionType) and _is_followed(item.__globals__.get("__name__")):
+            return self._numbered(item, lambda: self._function(item))
+        if isinstance(item, ModuleType):
+            return self._numbered(item, lambda: self._members(item)) if _is_followed(item.__name__) else item.__name__
+        if _is_followed((item if isinstance(item, type) else kind).__module__) or kind is SimpleNamespace:
+            return self._numbered(item, lambda: self._members(item))
+        return self._foreign(item)
+
+    def _foreign(self, item: Any) -> str | None:
+        kind = type(item)
+        if isinstance(item, self._without):
+            return "left out"
+        if kind.__name__ == "constexpr":
+            return self._value(item.value)
+        if not isinstance(item, type) and (inner := _wrapped(item)) is not None:
+            self.compiles |= isinstance(item, Kernel) or kind.__module__.startswith("triton.runtime")
+            return self._value(inner)
+        if hasattr(kind, "runs"):  # An op that is dispatched to. Its kernels are compiled when it is tuned itself.
+            runs = () if item in self._within else sorted(item.runs.items())
+            return self._numbered(item, lambda: self._op(item, runs))
+        if dataclasses.is_dataclass(kind):
+            return self._values(
+                (f.name, v) for f in dataclasses.fields(kind) if (v := getattr(item, f.name)) != f.default
+            )
+        return item.__name__ if isinstance(item, type) or inspect.isroutine(item) else None
+
+    def _op(self, op: Any, runs: Iterable[tuple[str, Any]]) -> str:
+        return " ".join([op.name, *(_Walk([run], within=(*self._within, op)).digest() for _, run in runs)])
+
+    def _members(self, item: Any) -> str:
+        """Of a module, a class or an instance."""
+        kind = item if isinstance(item, type) else type(item)
+        # Another package's base class may call any method, as `torch.nn.Module` calls `forward`.
+        framed = any(not _is_followed(base.__module__) and vars(base).get("__call__") for base in kind.__mro__)
+        members = dict(getattr(item, "__dict__", {}))
+        if kind is not item:
+            slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+            members |= {name: getattr(item, name, None) for name in slots}
+            # What a `cached_property` has kept is there only once it was used.
+            members = {k: v for k, v in members.items() if not _wrapped(inspect.getattr_static(kind, k, None))}
+
+        def counts(name: str, member: Any) -> bool:
+            function = _wrapped(member) or member
+            if isinstance(function, FunctionType) and (framed or name.startswith("__")):
+                return _is_followed(function.__globals__.get("__name__")) and node_of(function) is not None
+            return name in self._mentioned and f".{name}" not in self._state and not name.startswith("__")
+
+        # The methods that are generated from fields have no source.
+        fields = [(f.name, f.default, f.default_factory) for f in members.get("__dataclass_fields__", {}).values()]
+        fields += [members[name] for name in ("_fields", "_field_defaults") if name in members]
+        parents = [base for base in (item.__bases__ if kind is item else [kind]) if _is_followed(base.__module__)]
+        return self._values(
+            [*parents, *fields, *((name, members[name]) for name in sorted(members) if counts(name, members[name]))]
+        )
+
+    def _function(self, function: FunctionType) -> str:
+        code, cells = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The name is not bound yet.
+                cells[name] = cell.cell_contents
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False)) | (
+            function.__kwdefaults__ or {}
+        )
+        if (node := node_of(function)) is None:
+            return self._bytecode(code, function.__globals__) + self._values([cells, defaults])
+        syntax = syntax_of(node, function is self._kernel)
+        kept = (value for name, value in defaults.items() if name not in syntax.changes)
+        return self._code(syntax, function.__globals__, cells) + self._values(kept)
+
+    def _bytecode(self, code: CodeType, scope: _Scope) -> str:
+        constants = (self._bytecode(c, scope) if isinstance(c, CodeType) else c for c in code.co_consts)
+        self._mentioned.update(code.co_names)
+        return self._values([code.co_code, *constants, *((name, scope.get(name)) for name in code.co_names)])
+
+    def _code(self, syntax: Syntax, scope: _Scope, cells: Mapping[str, Any] | None) -> str:
+        """`cells` is None for code of a module that is only read, and whose `scope` holds its name and file alone."""
+        outer = {chain[0] for chain in syntax.reads}
+        self._state.update(name for name in syntax.changes if name in outer or name[0] == ".")
+        self._mentioned.update(syntax.mentions, *(chain[1:] for chain in syntax.reads))
+        texts = [syntax.digest]
+        for name, *rest in syntax.reads:
+            if name in syntax.imports:
+                texts.append(self._imported(scope, syntax.imports[name], rest) or ".".join([name, *rest]))
+            elif cells is None:
+                texts.append(self._defined(scope, name, rest) or ".".join([name, *rest]))
+            else:
+                texts.append(self._read(scope, cells, name, rest))
+        return " ".join(texts)
+
+    def _read(self, scope: _Scope, cells: Mapping[str, Any], name: str, rest: list[str]) -> str:
+        item, altered = cells.get(name, scope.get(name)), name in self._state
+        while isinstance(item, ModuleType) and _is_followed(item.__name__) and rest and rest[0] in vars(item):
+            scope, cells, (name, *rest) = vars(item), {}, rest
+            item, altered = scope[name], name in self._state or f".{name}" in self._state
+        # `tl` is None where there is no Triton, and `__name__` would change with a move.
+        is_bare = item is None or name.startswith("__") or (isinstance(item, ModuleType) and bool(rest))
+        # `ops.add(x, y)` and `TABLE.add(x)` look alike, but only a container or a name that is bound again is state.
+        altered &= (
+            not _is_followed(type(item).__module__) and not isinstance(item, ModuleType) and not _is_registry(item)
+        )
+        text = None if altered else name if is_bare else self._value(item)
+        if text is None or (_wrapped(item) and not isinstance(item, ModuleType | type)):
+            text = (text or "") + ("" if name in cells else self._assigned(scope, name, item))
+        return ".".join([text, *rest])
+
+    def _assigned(self, scope: _Scope, name: str, item: Any) -> str:
+        """The statements that made a module's value, as `TABLE = torch.tensor(...)`."""
+        texts = []
+        for statement in file_at(scope.get("__file__") or "").definitions.get(name, ()):
+            if isinstance(statement, ast.ImportFrom):
+                module, _, original = _absolute(scope, imported(statement)[name]).rpartition(".")
+                theirs = getattr(sys.modules.get(module), "__dict__", {})
+                if _is_followed(module) and theirs is not scope and theirs.get(original, self) is item:
+                    texts.append(self._assigned(theirs, original, item))
+            elif not (isinstance(statement, ast.FunctionDef) and _wrapped(item)):
+                texts.append(self._numbered(statement, functools.partial(self._code, syntax_of(statement), scope, {})))
+        return "".join(texts)
+
+    # What a function imports when it runs. That is read and never imported: importing AITER may start a build.
+
+    def _imported(self, scope: _Scope, dotted: str, rest: list[str]) -> str | None:
+        """Only the importer's own package and its neighbours are read, so what else is installed does not count."""
+        parts, importer = [*_absolute(scope, dotted).split("."), *rest], scope.get("__name__", "").split(".")
+        whole, path = ".".join(parts), Path(scope.get("__file__") or "")
+        if not _is_followed(whole) or (self._is_ours and parts[0] != "kernelpick"):
+            return None if parts[0] == "kernelpick" else whole
+        folder = Path(*path.parts[: -len(importer) - (path.stem == "__init__")])
+        if parts[0] != importer[0] and (importer[0] == "kernelpick" or folder.name.endswith("-packages")):
+            return whole
+        folders, module = [str(folder)], _Scope()
+        for count, part in enumerate(parts):
+            name = ".".join(parts[: count + 1])
+            loaded = getattr(sys.modules.get(name), "__spec__", None) if parts[0] == importer[0] else None
+            if not (spec := loaded or PathFinder.find_spec(part, folders)):
+                return self._defined(module, part, parts[count + 1 :]) if module.get("__file__") else whole
+            folders = list(spec.submodule_search_locations or ())
+            module = {"__name__": name, "__file__": spec.origin if str(spec.origin).endswith(".py") else None}
+        return self._statements(module, [file_at(module["__file__"]).tree]) if module["__file__"] else whole
+
+    def _defined(self, module: _Scope, name: str, rest: list[str]) -> str | None:
+        statements = file_at(module["__file__"]).definitions.get(name, [])
+        if statements and all(isinstance(statement, ast.Import | ast.ImportFrom) for statement in statements):
+            return self._imported(module, imported(statements[-1])[name], rest)  # type: ignore[arg-type]
+        return ".".join([self._statements(module, statements), *rest]) if statements else None
+
+    def _statements(self, module: _Scope, nodes: Sequence[ast.AST]) -> str:
+        return "".join(self._numbered(n, functools.partial(self._code, syntax_of(n), module, None)) for n in nodes)
+
+
+def _is_registry(item: Any) -> bool:
+    """A table of a module's own functions is filled by decorators, at import, and so is no state."""
+    entries = list(item.values()) if isinstance(item, dict) else item if isinstance(item, list) else []
+    return bool(entries) and all("<" not in getattr(_wrapped(each) or each, "__qualname__", "<") for each in entries)
+
+
+def _order(key: Any) -> str:
+    return "".join(map(_order, key)) if isinstance(key, tuple) else _constant(key) or getattr(key, "__name__", "")
+
+
+def _absolute(scope: _Scope, dotted: str) -> str:
+    name = scope.get("__name__", "")
+    package = name if str(scope.get("__file__")).endswith("__init__.py") else name.rpartition(".")[0]
     try:
-        lines = inspect.getsource(function).splitlines()
-    except OSError:  # Typed at a prompt, so there is no file to read.
-        return function.__code__.co_code.hex()  # type: ignore[no-any-return]
-    return "\n".join(line.rstrip() for line in lines if line.strip() and not line.lstrip().startswith("#"))
-
-
-def _names_in(code: CodeType) -> set[str]:
-    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*nested)
-
-
-def _free_names(function: Any) -> Iterator[tuple[str, Any]]:
-    names = _names_in(function.__code__)
-    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The name is not bound yet.
-            found[name] = cell.cell_contents
-    for name, value in found.items():
-        if not isinstance(value, ModuleType):
-            yield name, value
-        elif _is_followed(value.__name__):
-            yield from ((member, vars(value)[member]) for member in names if member in vars(value))
+        return importlib.util.resolve_name(dotted, package)
+    except ImportError:
+        return dotted.lstrip(".")

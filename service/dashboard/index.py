@@ -50,7 +50,7 @@ class Entry:
 
 
 def is_edited(spec: OpSpec | None, variant: str, source: str) -> bool:
-    return spec is None or variant not in spec.variants or spec.variants[variant].source != source
+    return spec is None or not spec.is_current(variant, source)
 
 
 class Index:

@@ -276,7 +276,10 @@ ENGINES = replace(TOY, defaults=[Default("plain", {})], incumbent="plain")
         ({"tokens": 9}, "does not cover tokens=9"),
         ({"target": "mi350x"}, "is for another device: product mi355x, not mi350x"),
         ({"toolchain": {"triton": "3.7.0"}}, "is stale: measured with triton 3.6.0, not 3.7.0"),
-        ({"spec": replace(ENGINES, variants=with_variant(ROWS, source="rows-2").variants)}, "is stale: the variant's"),
+        (
+            {"spec": replace(ENGINES, variants=with_variant(ROWS, source="rows-2").variants)},
+            "is stale: rows's source",
+        ),
     ],
 )
 def test_an_incumbent_gives_way_only_to_a_winner_for_this_very_lookup(asked, cause):

@@ -12,7 +12,7 @@ from kernelpick import kernels
 from kernelpick.cli.diagnosis import diagnose, left_out
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.document import shipped
-from kernelpick.core.spec.needs import is_installed, missing, need_of
+from kernelpick.core.spec.needs import is_installed
 from kernelpick.core.values import Candidate, Values
 from kernelpick.kernels.ops import gdn_decode, gemm, moe_experts, router_projection
 from kernelpick.kernels.registry import builtin_ops
@@ -56,7 +56,7 @@ def check(op, candidate, **shape):
 def test_they_are_described_everywhere_legal_on_amd_only_and_never_a_default(op, name):
     variant = shipped().ops[op.name].variants[name]
     assert variant == op.spec.variants[name]
-    assert need_of(variant) is None
+    assert variant.needs is None
     assert not variant.compiles
     assert all(default.variant != name for default in op.defaults)
     for target in map(parse_target, ("mi355x", "h100", "cpu")):
@@ -68,7 +68,7 @@ def test_they_are_described_everywhere_legal_on_amd_only_and_never_a_default(op,
 def test_a_module_is_found_without_importing_its_package(aiter):
     assert is_installed("aiter.ops.flydsl.linear_attention_kernels")
     assert not any(map(is_installed, ["aiter.ops.absent", "aiter.tuned_gemm.tgemm", "absent.tuned_gemm", "sys.path"]))
-    assert not missing(replace(gemm.OP).spec)
+    assert not replace(gemm.OP).spec.missing()
     assert "aiter" not in sys.modules
 
 
@@ -223,7 +223,7 @@ def test_doctor_and_selftest_leave_them_out_on_amd():
 @pytest.mark.parametrize(("op", "name"), PEERS, ids=lambda item: getattr(item, "name", item))
 def test_the_real_aiter(op, name):
     target = target_for("cuda")
-    if target.backend != "hip" or name in missing(op.spec):
+    if target.backend != "hip" or name in op.spec.missing():
         pytest.skip("needs an AMD GPU and AITER")
     for shape in map(op.spec.shape, op.examples):
         for candidate in selftest.sample_candidates(op.spec, shape, target, 2):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernelpick.core.spec.needs import note_need
+from kernelpick.core.spec.needs import is_installed
 from kernelpick.core.spec.op import Param, VariantSpec
 from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload
@@ -20,8 +20,7 @@ PRESENT, ABSENT = "json.decoder", "json.absent"
 def device_with(module, factor=3.0, kind=Device):
     """The peer is `factor` times our best at 16 tokens."""
     spec = tiled_op(a=list(range(2, 8)))
-    peer = VariantSpec("peer", "v1", {"lanes": Param([4, 2, 1])})
-    note_need(peer, module)
+    peer = VariantSpec("peer", "v1", {"lanes": Param([4, 2, 1])}, needs=module, installed=is_installed(module))
     spec = replace(spec, variants={**spec.variants, "peer": peer})
     return kind(
         spec, lambda config, shape: factor * 12 + config["lanes"] if "lanes" in config else staircase(config, shape)

@@ -37,6 +37,7 @@ class Case:
     """One set of inputs and what they should give. Candidates only ever see copies, so nothing needs undoing."""
 
     def __init__(self, op: Op, shape: Shape, device: str, seed: int, edge_cases: bool = False) -> None:
+        self.seed = seed
         self._pristine = op.inputs(shape, Inputs(device, seed, edge_cases))
         wanted = op.reference(**self.arguments())
         # A reference gives None for scratch memory, which may hold anything afterwards.

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.trial import Trial
-from kernelpick.core.spec.needs import missing, need_of
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Value, Values
 from kernelpick.tuner.campaign.plan import FamilyPlan
@@ -27,10 +26,10 @@ _log = logging.getLogger("kernelpick")
 
 def installed_only(plan: FamilyPlan, spec: OpSpec, target: Target) -> FamilyPlan:
     """The plan without the variants whose module is missing on the machine that described `spec`."""
-    for name, module in missing(spec, {**target.facts, **plan.family}).items():
+    for name, module in spec.missing({**target.facts, **plan.family}).items():
         if name in plan.variants:
             _warn_once(f"{spec.name}: {name} is left out on {target}, since {module} is not installed")
-    absent = missing(spec)
+    absent = spec.missing()
     return replace(plan, variants=[name for name in plan.variants if name not in absent]) if absent else plan
 
 
@@ -41,9 +40,9 @@ def _warn_once(message: str) -> None:
 
 def advised(trial: Trial, spec: OpSpec, remedy: str) -> Trial:
     """A build at the first call cannot be told from a hang, so such a timeout says what to try."""
-    if trial.status != "timeout" or not (need := need_of(spec.variants[trial.candidate.variant])):
+    if trial.status != "timeout" or not (need := spec.variants[trial.candidate.variant].needs):
         return trial
-    package = need.module.partition(".")[0]
+    package = need.partition(".")[0]
     return replace(trial, detail=f"{trial.detail}; {package} may have been building its kernels: {remedy}")
 
 
@@ -53,11 +52,11 @@ class Peers:
     def __init__(self, plan: FamilyPlan, spec: OpSpec, ledger: Ledger) -> None:
         self._plan, self._spec, self._ledger = plan, spec, ledger
         self.out: set[str] = set()
-        for name in missing(spec):
+        for name in spec.missing():
             self._leave_out(name)
         # One that is a default is timed as such, and nothing could be tuned without it.
         defaults = {default.variant for default in spec.defaults}
-        self._names = [name for name in plan.variants if need_of(spec.variants[name]) and name not in defaults]
+        self._names = [name for name in plan.variants if spec.variants[name].needs and name not in defaults]
         self._unstarted = set(self._names)
 
     def is_unstarted(self, candidate: Candidate) -> bool:

@@ -113,8 +113,8 @@ class Schedule:
 
     def _earlier_winners(self, bench: Bench) -> list[Winner]:
         promotion = self._store.promotion(bench.ledger.subject)
-        sources = {variant.source for variant in bench.plan.spec.variants.values()}
-        return [winner for winner in promotion.winners if winner.source in sources] if promotion else []
+        is_current = bench.plan.spec.is_current
+        return [w for w in promotion.winners if is_current(w.candidate.variant, w.source)] if promotion else []
 
     def _lose(self, worker: Worker, error: WorkerLost) -> None:
         self._last_loss = f"{worker.name}: {error}"

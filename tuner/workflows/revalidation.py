@@ -153,8 +153,8 @@ def _staleness(spec: OpSpec, subject: Subject, old: Promotion) -> Stale | None:
     for winner in old.winners:
         if misfit := spec.misfit(winner.candidate, subject.target):
             gone.append(f"{winner} {misfit}")
-        elif spec.variants[winner.candidate.variant].source != winner.source:
-            causes.append(f"the source of {winner.candidate.variant} has changed")
+        elif change := spec.variants[winner.candidate.variant].change_since(winner.source):
+            causes.append(change)
     if not (causes or gone):
         return None
     return Stale(subject.op, subject.family, subject.target.name, list(dict.fromkeys(causes)), gone, [])

@@ -15,7 +15,6 @@ from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.trial import Build
 from kernelpick.core.snapshot.winners import Subject
-from kernelpick.core.spec.needs import missing
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.store import Store
@@ -89,7 +88,7 @@ def candidates_of(plan: FamilyPlan, target: Target, seed: int) -> dict[Candidate
     turns = itertools.zip_longest(*([row for row in shuffled if row[0] == variant] for variant in plan.variants))
     for row in filter(None, itertools.chain.from_iterable(turns)):
         found.setdefault(space.candidate(row), rows[row])
-    compiled = {name for name, variant in plan.spec.variants.items() if variant.compiles} - missing(plan.spec).keys()
+    compiled = {name for name, variant in plan.spec.variants.items() if variant.compiles} - plan.spec.missing().keys()
     return {candidate: tokens for candidate, tokens in found.items() if candidate.variant in compiled}
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.spec.fields import family_of
-from kernelpick.core.spec.needs import missing
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.tuner.campaign.plan import FamilyPlan
@@ -34,7 +33,7 @@ def sample_candidates(spec: OpSpec, shape: Values, target: Target, each: int) ->
     for variant in sorted(spec.variants):
         own = [row for row in rows if row[0] == variant]
         found += map(space.candidate, random.Random(str(shape)).sample(own, min(len(own), each)))
-    absent = missing(spec)
+    absent = spec.missing()
     return [candidate for candidate in dict.fromkeys(found) if candidate.variant not in absent]
 
 
@@ -103,7 +102,7 @@ def _check(
     tried = {(check["op"], check["variant"]) for check in checks}
     for name, spec in sorted(machine.ops.items()):
         why = f"supports none of the op's examples on {machine.target}" if spec.examples else "the op lists no examples"
-        absent = missing(spec, machine.target.facts)
+        absent = spec.missing(machine.target.facts)
         for variant in (variant for variant in sorted(spec.variants) if (name, variant) not in tried):
             detail = f"needs {absent[variant]}, which is not installed" if variant in absent else why
             checks.append({"op": name, "variant": variant, "status": "skipped", "detail": detail})
