@@ -51,6 +51,10 @@ def _is_followed(module: str | None) -> bool:
     return not f"{module}.".startswith(_NOT_FOLLOWED) and str(module).partition(".")[0] not in sys.stdlib_module_names
 
 
+def _package_of(item: Any) -> str:
+    return str(getattr(item, "__module__", "")).partition(".")[0]
+
+
 def _constant(item: Any) -> str | None:
     if isinstance(item, enum.Enum):
         return f"{item.name}={_constant(item.value)}"
@@ -76,7 +80,8 @@ class _Walk:
         self, roots: Sequence[Any], kernel: Any = None, within: tuple[Any, ...] = (), without: type | tuple[()] = ()
     ) -> None:
         self._roots, self._kernel, self._within, self._without = roots, kernel, within, without
-        self._is_ours = str(getattr(getattr(roots[0], "func", roots[0]), "__module__", "")).startswith("kernelpick.")
+        packages = (_package_of(getattr(root, "func", root)) for root in roots)
+        self._package = next((name for name in packages if name not in ("", "kernelpick")), "kernelpick")
         self.compiles = False
         # An object's members count once reached code mentions them. What reached code alters, such as a cache, is
         # state: its value depends on what has run, so only its definition counts.
@@ -95,6 +100,12 @@ class _Walk:
             elif len(self._mentioned) == mentioned:
                 return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
 
+    def _is_library(self, package: str, file: str | None = None) -> bool:
+        """Of another project, only functions and constants count. Its tables and objects change as it is used."""
+        file = file or getattr(sys.modules.get(package), "__file__", None)
+        is_installed = self._package == "kernelpick" or "-packages/" in str(file)
+        return is_installed and package not in (self._package, "kernelpick")
+
     def _numbered(self, item: Any, describe: Callable[[], str]) -> str:
         if id(item) not in self._numbers:
             self._numbers[id(item)] = len(self._pending), item
@@ -112,7 +123,7 @@ class _Walk:
         if (text := _constant(item)) is not None:
             return text
         if isinstance(item, tuple):
-            return self._values([*item, kind] if _is_followed(kind.__module__) else item)
+            return self._values([*item, kind] if self._is_open(kind) else item)
         if isinstance(item, list):
             return self._numbered(item, lambda: self._values(item))
         if isinstance(item, set | frozenset):
@@ -125,11 +136,15 @@ class _Walk:
             return self._values([item.__func__, item.__self__])
         if isinstance(item, FunctionType) and _is_followed(item.__globals__.get("__name__")):
             return self._numbered(item, lambda: self._function(item))
-        if isinstance(item, ModuleType):
-            return self._numbered(item, lambda: self._members(item)) if _is_followed(item.__name__) else item.__name__
-        if _is_followed((item if isinstance(item, type) else kind).__module__) or kind is SimpleNamespace:
+        if self._is_open(item) or kind is SimpleNamespace:
             return self._numbered(item, lambda: self._members(item))
-        return self._foreign(item)
+        return item.__name__ if isinstance(item, ModuleType) else self._foreign(item)
+
+    def _is_open(self, item: Any) -> bool:
+        """Whether the members of a module, a class or an instance are followed."""
+        kind = item if isinstance(item, type) else type(item)
+        module = item.__name__ if isinstance(item, ModuleType) else kind.__module__
+        return _is_followed(module) and not self._is_library(module.partition(".")[0])
 
     def _foreign(self, item: Any) -> str | None:
         kind = type(item)
@@ -156,7 +171,7 @@ class _Walk:
         """Of a module, a class or an instance."""
         kind = item if isinstance(item, type) else type(item)
         # Another package's base class may call any method, as `torch.nn.Module` calls `forward`.
-        framed = any(not _is_followed(base.__module__) and vars(base).get("__call__") for base in kind.__mro__)
+        framed = any(not self._is_open(base) and vars(base).get("__call__") for base in kind.__mro__)
         members = dict(getattr(item, "__dict__", {}))
         if kind is not item:
             slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
@@ -173,7 +188,7 @@ class _Walk:
         # The methods that are generated from fields have no source.
         fields = [(f.name, f.default, f.default_factory) for f in members.get("__dataclass_fields__", {}).values()]
         fields += [members[name] for name in ("_fields", "_field_defaults") if name in members]
-        parents = [base for base in (item.__bases__ if kind is item else [kind]) if _is_followed(base.__module__)]
+        parents = [base for base in (item.__bases__ if kind is item else [kind]) if self._is_open(base)]
         return self._values(
             [*parents, *fields, *((name, members[name]) for name in sorted(members) if counts(name, members[name]))]
         )
@@ -215,9 +230,16 @@ class _Walk:
 
     def _read(self, scope: _Scope, cells: Mapping[str, Any], name: str, rest: list[str]) -> str:
         item, altered = cells.get(name, scope.get(name)), name in self._state
+        reader = scope.get("__name__", "").partition(".")[0]
+        in_library = self._is_library(reader, scope.get("__file__"))
         while isinstance(item, ModuleType) and _is_followed(item.__name__) and rest and rest[0] in vars(item):
             scope, cells, (name, *rest) = vars(item), {}, rest
             item, altered = scope[name], name in self._state or f".{name}" in self._state
+        if in_library:
+            is_plain = isinstance(item, tuple) or _constant(item) or type(item).__name__ == "constexpr"
+            is_code = callable(item) and (_package_of(item) == reader or type(item).__module__.startswith("triton."))
+            counts = item is not None and not altered and not name.startswith("__") and (is_plain or is_code)
+            return ".".join([(counts and self._value(item)) or name, *rest])
         # `tl` is None where there is no Triton, and `__name__` would change with a move.
         is_bare = item is None or name.startswith("__") or (isinstance(item, ModuleType) and bool(rest))
         # `ops.add(x, y)` and `TABLE.add(x)` look alike, but only a container or a name that is bound again is state.
@@ -248,7 +270,7 @@ class _Walk:
         """Only the importer's own package and its neighbours are read, so what else is installed does not count."""
         parts, importer = [*_absolute(scope, dotted).split("."), *rest], scope.get("__name__", "").split(".")
         whole, path = ".".join(parts), Path(scope.get("__file__") or "")
-        if not _is_followed(whole) or (self._is_ours and parts[0] != "kernelpick"):
+        if not _is_followed(whole) or self._is_library(importer[0], str(path)):
             return None if parts[0] == "kernelpick" else whole
         folder = Path(*path.parts[: -len(importer) - (path.stem == "__init__")])
         if parts[0] != importer[0] and (importer[0] == "kernelpick" or folder.name.endswith("-packages")):

@@ -176,17 +176,18 @@ class File:
         return max(reversed(found), key=share) if len(found) > 1 else next(iter(found), None)
 
 
-@functools.lru_cache(maxsize=512)
-def _parsed(text: str) -> File:
-    try:
-        return File(text)
-    except (SyntaxError, ValueError):
-        return File("")
+_files: dict[str, tuple[list[str], File]] = {}
 
 
 def file_at(path: str, scope: dict[str, Any] | None = None) -> File:
     linecache.checkcache(path)
-    return _parsed("".join(linecache.getlines(path, scope)))
+    lines = linecache.getlines(path, scope)
+    if path not in _files or _files[path][0] is not lines:
+        try:
+            _files[path] = lines, File("".join(lines))
+        except (SyntaxError, ValueError):
+            _files[path] = lines, File("")
+    return _files[path][1]
 
 
 def node_of(function: FunctionType) -> ast.AST | None:

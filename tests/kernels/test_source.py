@@ -136,6 +136,19 @@ def test_what_is_imported_lazily_is_not_imported_and_counts_only_if_it_is_a_neig
     assert source_of(run) == before
 
 
+def test_of_an_installed_library_the_functions_count_and_the_tables_do_not(load, tmp_path, monkeypatch):
+    def hashed(size, seen):
+        (folder := tmp_path / f"{size}{seen}" / "site-packages").mkdir(parents=True)
+        (folder / "library.py").write_text(f"SIZE, SEEN = {size}, [{seen}]\ndef f(): return SIZE, SEEN")
+        monkeypatch.syspath_prepend(folder)
+        try:
+            return source_of(load(1, ops="import library\ndef run(): library.f()").run)
+        finally:
+            del sys.modules["library"]
+
+    assert hashed(1, 1) == hashed(1, 2) != hashed(2, 1)
+
+
 def test_a_variant_runs_the_ops_that_it_dispatches_to_and_its_results_hold_under_one_contract(load):
     text = """
 from kernelpick.kernels import Default, Op, Variant
