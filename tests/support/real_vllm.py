@@ -136,6 +136,7 @@ def rank_of(model, rank=0, **engine_arguments):
     Layers can be built inside. The other ranks do not exist, so a collective leaves its tensors as they are.
     """
     import torch
+    import vllm.v1.worker.cpu.shm  # noqa: F401 - as a CPU worker does, to silence torch's accelerator calls.
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from vllm import distributed
     from vllm.config import set_current_vllm_config

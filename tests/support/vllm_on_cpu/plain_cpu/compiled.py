@@ -168,3 +168,12 @@ def gumbel_sample_cpu(logits, requests, temperatures, seeds, positions, apply_te
             row = row - torch.empty_like(row).exponential_(generator=noise).log()
         chosen.append(row.argmax())
     return torch.stack(chosen)
+
+
+def apply_logit_bias_cpu(logits, requests, positions, counts, allowed, *others):
+    for row, request in zip(logits, requests.tolist(), strict=False):
+        if counts[request]:
+            barred = torch.ones_like(row, dtype=torch.bool).index_fill_(
+                0, allowed[request, : counts[request]].long(), 0
+            )
+            row.masked_fill_(barred, -torch.inf)
