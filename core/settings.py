@@ -15,9 +15,13 @@ class Settings:
     source: str | None
     cache: str | None
     pin: str | None
+    channel: str | None
     # The server requires these, and resolvers send them.
     token: str | None = field(repr=False)
     report_token: str | None = field(repr=False)
+    # For uploads, which the server may limit to one channel.
+    write_token: str | None = field(repr=False)
+    write_channel: str | None
 
     @classmethod
     def from_environment(cls) -> Settings:

@@ -25,7 +25,7 @@ def own_settings(tmp_path, monkeypatch):
     """No test sees the user's database or source, or another test's resolver."""
     monkeypatch.setenv("KERNELPICK_DB", str(tmp_path / "default.db"))
     monkeypatch.setenv("KERNELPICK_CACHE", str(tmp_path / "snapshot-cache"))
-    for name in ("SOURCE", "PIN", "TOKEN", "REPORT_TOKEN"):
+    for name in ("SOURCE", "PIN", "CHANNEL", "TOKEN", "REPORT_TOKEN", "WRITE_TOKEN", "WRITE_CHANNEL"):
         monkeypatch.delenv(f"KERNELPICK_{name}", raising=False)
     yield
     kernels.use_resolver(None)

@@ -1,7 +1,8 @@
 """Snapshots: op descriptions, defaults and winners, immutable and named by their content.
 
-The document has one part per architecture. The digest covers the parts' hashes, so a part can be replaced
-by its hash: a snapshot cut down to one architecture keeps its name and can still be verified.
+The document has one part per architecture, and a large one has more (see `places`). The digest covers the parts'
+hashes, so a part can be replaced by its hash: a snapshot cut down to one architecture keeps its name and can still be
+verified, and a change to one family is named without reading the other parts.
 """
 
 from __future__ import annotations
@@ -17,10 +18,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelpick.core.errors import InputError, show
 from kernelpick.core.hardware.target import Target, parse_target
+from kernelpick.core.snapshot import places
+from kernelpick.core.snapshot.overrides import STAND_IN, Override
 from kernelpick.core.snapshot.packed import PackedWinners, winning
 from kernelpick.core.snapshot.winners import CompiledDefault, Promotion, Subject
 from kernelpick.core.spec.op import OpSpec
@@ -31,8 +34,17 @@ MAX_BYTES = 256 * 2**20
 _OPENING = '{"architectures":{'
 
 
+class Part(NamedTuple):
+    promotions: Sequence[Promotion]
+    compiled: Sequence[CompiledDefault]
+    overrides: Sequence[Override]
+
+
 class Snapshot:
-    """Where several promotions share an op, a family and a target, the earlier in `promotions` is preferred."""
+    """Where several promotions share an op, a family and a target, the earlier in `promotions` is preferred.
+
+    So is the earlier of two `overrides`. `prefixes` say how the document is cut, and by default follow from the size.
+    """
 
     def __init__(
         self,
@@ -40,22 +52,33 @@ class Snapshot:
         promotions: Iterable[Promotion] = (),
         compiled: Iterable[CompiledDefault] = (),
         omitted: Mapping[str, str] = Values(),
+        overrides: Iterable[Override] = (),
+        prefixes: Sequence[str] | None = None,
     ) -> None:
         self.ops = {spec.name: spec for spec in ops}
         self.promotions = tuple(promotions)
         self.compiled = frozenset(compiled)
         self.omitted = omitted
+        self.overrides = tuple(overrides)
+        self._prefixes = prefixes
         self._by_family: dict[tuple[str, Values], list[Promotion]] = {}
         # A field that an op gained after a promotion counts as its default there.
         defaults = {
             name: {field.name: field.default for field in spec.fields if field.default is not None}
             for name, spec in self.ops.items()
         }
+        moved = []
         for promotion in self.promotions:
             subject, family = promotion.subject, promotion.subject.family
             if not family.keys() >= defaults.get(subject.op, {}).keys():
                 family = Values({**defaults[subject.op], **family})
+                # No order holds between two parts, so there the one from before the field comes last.
+                if prefixes != [""] and places.place_of(subject.op, family) != _place_of(promotion):
+                    moved.append((family, promotion))
+                    continue
             self._by_family.setdefault((subject.op, family), []).append(promotion)
+        for family, promotion in moved:
+            self._by_family.setdefault((promotion.subject.op, family), []).append(promotion)
 
     def promotions_of(self, op: str, family: Values) -> Sequence[Promotion]:
         return self._by_family.get((op, family), ())
@@ -79,28 +102,53 @@ class Snapshot:
 
     @functools.cached_property
     def digest(self) -> str:
-        return _digest(self._document())
+        return digest_of(self._document())
 
     def to_json(self, arch: str | None = None, indent: int | None = None) -> str:
         """The snapshot's document; with `arch`, cut down to the winners of that architecture."""
         document = self._document()
         document["digest"] = self.digest
         if arch is not None:
-            parts = document["architectures"]
-            document["architectures"] = {name: part if name == arch else _hash(part) for name, part in parts.items()}
+            parts = document["architectures"].items()
+            document["architectures"] = {name: p if places.arch_of(name) == arch else _hash(p) for name, p in parts}
         return canonical_json(document) if indent is None else json.dumps(document, sort_keys=True, indent=indent)
 
     def _document(self) -> dict[str, Any]:
-        promotions, compiled = defaultdict(list), defaultdict(list)
+        ops = {name: spec.to_dict() for name, spec in self.ops.items()}
+        return {"format": FORMAT, "ops": ops, "architectures": {**self.omitted, **self.parts()}}
+
+    def parts(self) -> dict[str, dict[str, Any]]:
+        """Each part's document by its name. An architecture always has one of its own name."""
+        promotions: dict[str, list[Promotion]] = defaultdict(list)
+        compiled, overrides = defaultdict(list), defaultdict(list)
+        prefixes = self._prefixes or places.cut(sorted(set(map(_place_of, self.promotions))))
+        for override in self.overrides:
+            overrides[override.target.arch].append(override)
+            promotions[override.target.arch] += override.stand_ins()
         # By the family that lookups see, and in stable sorts, so that the order of preference is kept.
         for key in sorted(self._by_family, key=lambda key: (key[0], canonical_json(key[1]))):
             for promotion in sorted(self._by_family[key], key=lambda p: p.subject.target.name):
-                promotions[promotion.subject.target.arch].append(promotion)
+                prefix = prefixes[0] and places.prefix_at(prefixes, _place_of(promotion))
+                promotions[places.part_name(promotion.subject.target.arch, prefix)].append(promotion)
         for default in self.compiled:
             compiled[default.arch].append(default)
-        parts = {arch: _write_part(promotions[arch], compiled[arch]) for arch in {*promotions, *compiled}}
-        ops = {name: spec.to_dict() for name, spec in self.ops.items()}
-        return {"format": FORMAT, "ops": ops, "architectures": {**self.omitted, **parts}}
+        names = {*promotions, *map(places.arch_of, promotions), *compiled}
+        return {name: write_part(Part(promotions[name], compiled[name], overrides[name])) for name in names}
+
+    @classmethod
+    def from_parts(cls, ops: Iterable[OpSpec], parts: Mapping[str, Part | str], digest: str) -> Snapshot:
+        """A part that was left out is given as its hash."""
+        held = [part for _, part in sorted(parts.items()) if not isinstance(part, str)]
+        snapshot = cls(
+            ops,
+            (promotion for part in held for promotion in part.promotions),
+            (default for part in held for default in part.compiled),
+            {name: part for name, part in parts.items() if isinstance(part, str)},
+            (override for part in held for override in part.overrides),
+            places.prefixes_of(parts),
+        )
+        snapshot.digest = digest
+        return snapshot
 
     @classmethod
     def from_json(cls, text: str | bytes, origin: str) -> Snapshot:
@@ -113,7 +161,7 @@ class Snapshot:
                 f"`kernelpick export --format snapshot --db {origin} -o FILE`"
             )
         try:
-            with _collector_paused():
+            with collector_paused():
                 return cls._from_document(*_parsed(text))
         except InputError as error:
             raise InputError(f"{origin} is not a usable snapshot: {error}") from None
@@ -137,30 +185,14 @@ class Snapshot:
             raise InputError(
                 f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade kernelpick"
             )
-        if document["digest"] != _digest({**document, "architectures": hashes}):
+        if document["digest"] != digest_of({**document, "architectures": hashes}):
             raise InputError("its content does not match its digest, so it was edited or damaged. Export it again")
-        promotions: list[Promotion] = []
-        compiled: list[CompiledDefault] = []
-        omitted = {}
-        for arch, part in document["architectures"].items():
-            if isinstance(part, str):
-                omitted[arch] = part
-                continue
-            candidates = [
-                (Candidate(variant, Values(config)), source) for variant, config, source in part["candidates"]
-            ]
-            # Each row is let go as it is read, so that its memory is used again at once.
-            rows = part.pop("promotions")[::-1]
-            promotions += (_read_promotion(rows.pop(), candidates) for _ in range(len(rows)))
-            compiled += (CompiledDefault(op, arch, *candidates[index]) for op, index in part["compiled"])
-            hash(tuple(candidates))  # Refuses a config that holds a list or a mapping.
-        snapshot = cls(map(OpSpec.from_dict, document["ops"].values()), promotions, compiled, omitted)
-        snapshot.digest = document["digest"]
-        return snapshot
+        parts = {name: p if isinstance(p, str) else read_part(name, p) for name, p in document["architectures"].items()}
+        return cls.from_parts(map(OpSpec.from_dict, document["ops"].values()), parts, document["digest"])
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Loading makes a million objects and no cycle. Collecting as they are made would take most of the time."""
     if gc.isenabled():
         _pausing.add(threading.get_ident())
@@ -196,7 +228,7 @@ def _parsed(text: str | bytes) -> tuple[dict[str, Any], dict[str, str]]:
             hashes[arch] = parts[arch] if isinstance(parts[arch], str) else hashlib.sha256(spelt.encode()).hexdigest()
         if parts and text.startswith("},", place):
             document = json.loads("{" + text[place + 2 :]) | {"architectures": hashes}
-            if document.get("digest") == _digest(document):
+            if document.get("digest") == digest_of(document):
                 return document | {"architectures": parts}, hashes
     document = json.loads(text)
     return document, document.get("architectures", {})
@@ -206,12 +238,16 @@ def _hash(part: str | dict[str, Any]) -> str:
     return part if isinstance(part, str) else content_hash(part)
 
 
-def _digest(document: Mapping[str, Any]) -> str:
+def digest_of(document: Mapping[str, Any]) -> str:
     parts = {arch: _hash(part) for arch, part in document["architectures"].items()}
     return content_hash({"format": document["format"], "ops": document["ops"], "architectures": parts})
 
 
-def _write_part(promotions: list[Promotion], compiled: list[CompiledDefault]) -> dict[str, Any]:
+def _place_of(promotion: Promotion) -> int:
+    return places.place_of(promotion.subject.op, promotion.subject.family)
+
+
+def write_part(part: Part) -> dict[str, Any]:
     numbers: dict[tuple[Candidate, str], int] = {}
 
     def number(candidate: Candidate, source: str) -> int:
@@ -229,14 +265,27 @@ def _write_part(promotions: list[Promotion], compiled: list[CompiledDefault]) ->
             ],
             "barred": [number(*entry) for entry in p.barred],
         }
-        for p in promotions
+        for p in part.promotions
     ]
     proofs = [
         [d.op, number(d.candidate, d.source)]
-        for d in sorted(compiled, key=lambda d: (d.op, str(d.candidate), d.source))
+        for d in sorted(part.compiled, key=lambda d: (d.op, str(d.candidate), d.source))
     ]
     candidates = [[candidate.variant, candidate.config, source] for candidate, source in numbers]
-    return {"candidates": candidates, "promotions": rows, "compiled": proofs}
+    overrides = {"overrides": [override.to_dict() for override in part.overrides]} if part.overrides else {}
+    return {"candidates": candidates, "promotions": rows, "compiled": proofs, **overrides}
+
+
+def read_part(name: str, part: dict[str, Any]) -> Part:
+    candidates = [(Candidate(variant, Values(config)), source) for variant, config, source in part["candidates"]]
+    overrides = list(map(Override.from_dict, part.get("overrides", ())))
+    hash((*candidates, *overrides))  # Refuses a config that holds a list or a mapping.
+    # Each row is let go as it is read, so that its memory is used again at once.
+    rows = [row for row in reversed(part.pop("promotions")) if row["toolchain"] != STAND_IN]
+    promotions = [_read_promotion(rows.pop(), candidates) for _ in range(len(rows))]
+    return Part(
+        promotions, [CompiledDefault(op, name, *candidates[index]) for op, index in part["compiled"]], overrides
+    )
 
 
 def _pack(row: dict[str, Any]) -> dict[str, Any]:

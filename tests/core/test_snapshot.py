@@ -86,3 +86,18 @@ def test_the_shipped_snapshot_reads_back_and_its_winners_fit_its_ops():
     assert "router_projection" in shipped().ops
     assert reread(shipped().to_json()).digest == shipped().digest
     assert [orphan for spec in shipped().ops.values() for orphan in shipped().orphans(spec)] == []
+
+
+def test_a_large_snapshot_is_cut_so_that_a_change_touches_one_part():
+    many = [promotion(target, winner(1, 8), hidden=128 * n) for n in range(1, 600) for target in ("mi355x", "h100")]
+    large, changed = snapshot(*many), snapshot(promotion("mi355x", winner(1, 9), hidden=128), *many)
+    parts, others = large.parts(), changed.parts()
+    assert len(parts) > 10 and len([name for name in parts if parts[name] != others[name]]) == 1
+    assert snapshot(*many[::-1]).digest == large.digest
+    part = reread(large.to_json("gfx950"))
+    assert (len(part.promotions), ask(part, "mi355x")) == (599, ask(large, "mi355x"))
+    assert reread(part.to_json()).digest == large.digest
+    with pytest.raises(InputError, match="no sm_90 part"):
+        ask(part, "h100")
+    uncut = Snapshot([TOY], many, prefixes=[""]).to_json()
+    assert reread(uncut).to_json() == uncut != large.to_json()

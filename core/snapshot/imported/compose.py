@@ -37,7 +37,7 @@ def compose(rows: Iterable[ImportedRow]) -> tuple[list[OpSpec], list[Promotion]]
     families = defaultdict(list)
     for subject in tables:
         families[subject.op].append(subject.family)
-    return [_describe(OPS[name], own) for name, own in sorted(families.items())], promotions
+    return [describe(OPS[name], own) for name, own in sorted(families.items())], promotions
 
 
 def _age(subject: Subject) -> tuple[Any, ...]:
@@ -96,7 +96,7 @@ def _winners(
         yield Winner(low, high, Candidate(op.engine, config), source, listed, "imported")
 
 
-def _describe(op: ImportedOp, families: Sequence[Values]) -> OpSpec:
+def describe(op: ImportedOp, families: Sequence[Values]) -> OpSpec:
     fields = [
         replace(field, choices=sorted({*field.choices, *(family[field.name] for family in families)}))
         if field.choices
