@@ -104,8 +104,8 @@ def main() -> None:
                 host_ratios.append(ours / theirs)
                 print(f"  a call takes the host {ours:.1f} us; with fla's decorator {theirs:.1f} us")
     goals = Goals()
-    goals.at_least("share of sizes served by their own winner", sum(served) / len(served), 1)
-    if ratios:
+    if not INTERPRETED:  # A rehearsal promotes nothing.
+        goals.at_least("share of sizes served by their own winner", sum(served) / len(served), 1)
         goals.at_most("our time over that of fla's pick, at worst", max(ratios), 1.03)
         goals.at_most("our host time over fla's, at worst", max(host_ratios), 1)
     goals.exit()

@@ -52,7 +52,7 @@ def screen(
         if (asm or candidate) and (module := first.spec.missing().get(one.variant)):
             raise InputError(f"{one.variant} needs {module}, which is not installed; install it, or name another")
         if asm:
-            text = tools.builder.ask("assembly", first.spec.name, one, [first.shape(tokens)])
+            text = tools.assembly(first.spec.name, one, [first.shape(tokens)])
             if as_json:
                 print_json({"op": first.spec.name, "variant": one.variant, "config": one.config, "assembly": text})
             else:

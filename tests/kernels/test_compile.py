@@ -50,7 +50,7 @@ def test_the_one_token_router_on_gfx950(monkeypatch):
     default = OP.spec.default(KIMI, target)
     assert (default.variant, default.config["experts_per_wave"]) == ("wave_rows", 1)
     with screener(target) as tools:
-        assembly = tools.builder.ask("assembly", OP.name, default, [KIMI])
+        assembly = tools.assembly(OP.name, default, [KIMI])
         used = tools.builder.submit(OP.spec, default, [KIMI]).result().resources
 
     grids = []
@@ -74,7 +74,7 @@ def test_the_one_token_router_on_gfx950(monkeypatch):
 def test_batches_use_the_matrix_units(arch, instruction):
     shape = {**KIMI, "tokens": 16}
     with screener(parse_target(arch)) as tools:
-        assert instruction in tools.builder.ask("assembly", OP.name, OP.spec.default(shape, tools.target), [shape])
+        assert instruction in tools.assembly(OP.name, OP.spec.default(shape, tools.target), [shape])
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_the_experts_at_gpt_oss_sizes_on_amd(arch, variant, instructions):
         for op in (moe_stage1.OP, moe_stage2.OP):
             for shape in (op.spec.shape({"tokens": tokens, **family}) for tokens in (1, 4096)):
                 default = op.spec.default(shape, tools.target)
-                assembly = tools.builder.ask("assembly", op.name, default, [shape])
+                assembly = tools.assembly(op.name, default, [shape])
                 assert default.variant == variant
                 assert set(re.findall(r"\bv_(?:mfma|cvt_scale)\w+", assembly)) == instructions
                 assert "buffer_load_dwordx4" in assembly

@@ -21,7 +21,7 @@ from kernelpick.resolver import Resolver
 from kernelpick.service.api.answers import Answers
 from kernelpick.store import Store, bundle
 from kernelpick.tuner.workflows.revalidation import revalidate_on
-from kernelpick.tuner.workflows.traffic import Traffic
+from kernelpick.tuner.workflows.traffic import MissTuner
 from tests.support import mock_vllm
 from tests.support.engine_files import (
     GEMM,
@@ -226,7 +226,7 @@ def test_the_tuner_leaves_imported_ops_alone(mixed, db):
     fleet = fleet_of(Device(tiled_op()))
     with Store(db) as store:
         store.add_usage([Usage(GEMM, "mi355x", Values(), Values(tokens=100, N=512, K=64), 0, 9)])
-        done = Traffic(store, lambda op, shape: 1, 1000, 10**7).round(fleet, 60, False, True, None)
+        done = MissTuner(store, lambda op, shape: 1, 1000, 10**7).round(fleet, 60, False, True, None)
         assert (done.work, done.report) == ([], None)
         assert all("cannot be tuned" in cause for cause in done.skipped)
         renewed = revalidate_on(fleet, store)

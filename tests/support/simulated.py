@@ -13,7 +13,7 @@ from kernelpick.core.values import Values
 from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload
 from kernelpick.tuner.child.machine import Machine
-from kernelpick.tuner.executors import Fleet, Worker
+from kernelpick.tuner.executors.workers import Fleet, Worker
 from kernelpick.tuner.workflows.tuning import run_campaign
 
 
@@ -35,7 +35,7 @@ class Device:
     """Both the runner and the builder. `latency_us` gives None for a wrong result."""
 
     workers = 2
-    restart_s = 0.0
+    restart_s = first_calls_s = 0.0
 
     def __init__(
         self, spec, latency_us=staircase, target="mi355x", noise=0.0, drift=0.0, seed=0, builds=None, triton="3.6.0"
@@ -44,7 +44,7 @@ class Device:
         self.spec, self.latency_us, self.noise, self.drift = spec, latency_us, noise, drift
         self.builds = builds or (lambda build: build)
         self.random = random.Random(seed)
-        self.compiled, self.trials, self.heats = [], [], []
+        self.compiled, self.trials, self.finals = [], [], []
 
     def submit(self, spec, candidate, shapes):
         self.compiled.append(candidate)
@@ -58,17 +58,17 @@ class Device:
     def set_busy(self, busy):
         pass
 
-    def floor(self, op, shape, deadline):
-        return 0, None
+    def ask(self, job, deadline):
+        return None
 
-    def trial(self, op, candidate, shape, hopeless_us, deadline):
-        self.trials.append((candidate, shape["tokens"]))
-        return self._timed(candidate, shape, [1 + self.drift * self.random.random()] * 5)
+    def trial(self, job, deadline):
+        self.trials.append((job.candidate, job.shape["tokens"]))
+        return self._timed(job.candidate, job.shape, [1 + self.drift * self.random.random()] * 5)
 
-    def heat(self, op, candidates, shape, rounds, deadline):
-        self.heats.append((tuple(candidates), shape["tokens"]))
-        clock = [1 + self.drift * turn / rounds for turn in range(rounds)]
-        return [self._timed(candidate, shape, clock) for candidate in candidates]
+    def final(self, job, deadline):
+        self.finals.append((tuple(job.candidates), job.shape["tokens"]))
+        clock = [1 + self.drift * turn / job.rounds for turn in range(job.rounds)]
+        return [self._timed(candidate, job.shape, clock) for candidate in job.candidates]
 
     def _timed(self, candidate, shape, clock):
         trial = Trial(

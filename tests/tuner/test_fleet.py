@@ -13,9 +13,10 @@ from kernelpick.core.values import Candidate, Values
 from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload
 from kernelpick.tuner.campaign.plan import plan_families
-from kernelpick.tuner.executors import compilers, local, open_fleet
+from kernelpick.tuner.executors import compilers, local
 from kernelpick.tuner.executors.builder import Builder
 from kernelpick.tuner.executors.cluster import seats
+from kernelpick.tuner.executors.opening import open_fleet
 from kernelpick.tuner.executors.process import OutOfTime, WorkerLost
 from kernelpick.tuner.promotion.report import family_result
 from kernelpick.tuner.scheduler.turn import tune_family
@@ -68,8 +69,8 @@ def test_each_target_and_toolchain_tunes_the_whole_campaign_on_its_own_devices(d
 def test_the_most_at_stake_start_first_side_by_side_and_share_the_wall_time(db):
     slots, both = {}, threading.Barrier(2, timeout=30)
 
-    def note(bench, campaign, store, served, slot_s, hard_stop):
-        slots[bench.plan.family["width"]] = slot_s
+    def note(bench, campaign, store, slot):
+        slots[bench.plan.family["width"]] = slot.length_s
         both.wait()
         return family_result(bench, {}, [])
 
@@ -128,8 +129,8 @@ def test_a_device_without_graphs_is_not_mixed_with_those_that_have_them():
 def test_compilers_are_shared_fairly_and_a_cancel_spares_the_other_builder(monkeypatch):
     started, finish = [], threading.Semaphore(0)
 
-    def call(child, method, op, candidate, shapes, timeout_s, cancelled):
-        started.append(shapes)
+    def call(child, job, timeout_s, cancelled):
+        started.append(job.shapes)
         while not finish.acquire(timeout=0.005):
             if cancelled():
                 raise OutOfTime
@@ -137,7 +138,7 @@ def test_compilers_are_shared_fairly_and_a_cancel_spares_the_other_builder(monke
 
     monkeypatch.setattr(compilers.Child, "call", call)
     pool, job = compilers.LocalCompilers((), CPU, 0, 4), (tiled_op(), Candidate("tiled", Values()))
-    greedy, late = (Builder((), CPU, 0, 60, 4, pool) for _ in range(2))
+    greedy, late = (Builder(pool, 4, 60) for _ in range(2))
     try:
         for _ in range(20):
             greedy.submit(*job, "greedy")

@@ -10,8 +10,11 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+import pytest
+
+from kernelpick.tuner.child.jobs import Job, MachineJob
 from kernelpick.tuner.executors import device
-from kernelpick.tuner.executors.process import never
+from kernelpick.tuner.executors.process import Child, WorkerLost, never
 from kernelpick.tuner.executors.workers import together
 from tests.cli.test_tune import MANY, is_running, wait_for
 from tests.support.harness import KERNELPICK, PLANTED, run_json, stored_trials, write_campaign
@@ -71,8 +74,8 @@ def test_two_devices_killed_at_random_moments_then_interrupted_lose_nothing(db, 
 def test_two_workers_on_one_gpu_take_turns(tmp_path, monkeypatch):
     inside, most = [], []
 
-    def call(child, method, *arguments, **options):
-        if method == "describe":
+    def call(child, job, *arguments, **options):
+        if isinstance(job, MachineJob):
             return replace(Device(tiled_op()).machine, device_id="the-same")
         inside.append(child)
         time.sleep(0.002)
@@ -86,7 +89,27 @@ def test_two_workers_on_one_gpu_take_turns(tmp_path, monkeypatch):
     def measure():
         with contextlib.closing(device.LocalDevice((), True, None, never)) as gpu:
             for _ in range(20):
-                gpu.measure("trial", (), 60, float("inf"), never)
+                gpu.measure(Job(), 60, float("inf"), never)
 
     together([measure, measure], threading.Event())
     assert most == [1] * 40
+
+
+def test_a_child_that_cannot_be_killed_is_named_and_nothing_runs_beside_it(monkeypatch, caplog):
+    child = Child("sizer", ([],))
+    child.start()
+    stuck = child._process
+    with monkeypatch.context() as unkillable:
+        unkillable.setattr("kernelpick.tuner.executors.process.KILL_TIMEOUT_S", 0.01)
+        unkillable.setattr(os, "killpg", lambda *_: None)
+        unkillable.setattr(stuck, "kill", lambda: os.kill(stuck.pid, signal.SIGSTOP))
+        child.stop()
+    try:
+        assert f"process {stuck.pid} cannot be killed, and may still hold its GPU" in caplog.text
+        with pytest.raises(WorkerLost, match="cannot be killed"):
+            child.start()
+    finally:
+        stuck.kill()
+        stuck.join()
+    child.start()
+    child.stop()

@@ -17,7 +17,8 @@ from types import SimpleNamespace
 import pytest
 
 from kernelpick.core.errors import InputError, KernelpickError
-from kernelpick.tuner.executors import connection, open_fleet
+from kernelpick.tuner.executors import connection
+from kernelpick.tuner.executors.opening import open_fleet
 from tests.cli.test_tune import MANY, is_running, wait_for
 from tests.support.harness import PLANTED, stored_trials, write_campaign
 

@@ -41,7 +41,7 @@ def test_a_peer_is_in_every_final_even_when_too_slow_to_qualify(db):
     report = device.tune(db, [8, 16], patience=1)
     assert {size.variant for size in report.families[0].sizes} == {"tiled"}
     for size in (8, 16):
-        assert "peer" in variants_in(next(entrants for entrants, tokens in device.heats if tokens == size))
+        assert "peer" in variants_in(next(entrants for entrants, tokens in device.finals if tokens == size))
 
 
 def test_its_parameters_are_searched_and_it_can_win(db):
@@ -68,7 +68,7 @@ def test_a_winner_whose_package_has_gone_is_not_run_and_not_blamed(db):
         device.spec.default({"tokens": 16}, device.machine.target).config, {"tokens": 16, "width": 64}
     )
     assert "peer" not in variants_in(
-        [*(c for c, _ in device.trials), *(c for entrants, _ in device.heats for c in entrants)]
+        [*(c for c, _ in device.trials), *(c for entrants, _ in device.finals for c in entrants)]
     )
 
 
@@ -82,9 +82,9 @@ def test_a_winner_whose_package_has_gone_is_not_run_and_not_blamed(db):
 )
 def test_a_peer_that_cannot_start_is_tried_once_and_the_rest_go_on(db, caplog, outcome, said):
     class Stuck(Device):
-        def trial(self, op, candidate, shape, hopeless_us, deadline):
-            trial = super().trial(op, candidate, shape, hopeless_us, deadline)
-            if candidate.variant != "peer":
+        def trial(self, job, deadline):
+            trial = super().trial(job, deadline)
+            if job.candidate.variant != "peer":
                 return trial
             assert deadline - time.monotonic() < 300
             if isinstance(outcome, Exception):

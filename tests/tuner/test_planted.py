@@ -1,10 +1,14 @@
 """Campaigns with real child processes, over candidates that are wrong, or that raise, abort, hang or fault."""
 
+import functools
+
 import pytest
 import torch
 
 from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload, tune
+from kernelpick.tuner.child.check import Case
+from tests.support import planted
 from tests.support.harness import PLANTED, run, run_json, stored_trials, write_campaign
 
 
@@ -40,6 +44,11 @@ def test_fast_but_wrong_candidates_are_stored_with_their_cause_and_lose(db, devi
         assert failed[trick].status == "incorrect"
         assert cause in failed[trick].detail
     assert failed["ruins_a_row"].errors["worst"] > failed["ruins_a_row"].errors["worst_tolerance"]
+    op, wrong = planted.PLANTED, failed["ruins_a_row"]
+    again = Case(op, op.spec.shape({"tokens": 4}), device, wrong.errors["seed"])
+    assert (
+        again.check(functools.partial(op.runs["cheat"], wrong.candidate.config)).errors.items() < wrong.errors.items()
+    )
     with Store(db) as store:
         assert '"cheat",{' not in store.live_snapshot().to_json()
 

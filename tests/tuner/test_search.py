@@ -15,6 +15,7 @@ from kernelpick.core.spec.op import Default, VariantSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.store import Store
 from kernelpick.tuner import Workload
+from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.executors.process import OutOfTime
 from kernelpick.tuner.family import judge
 from kernelpick.tuner.promotion.ranges import probes_between
@@ -34,22 +35,26 @@ def winners(report):
     return [size.config for size in report.families[0].sizes]
 
 
-def noisy_heat(draw, **true_us):
+def noisy_final(draw, **true_us):
     return {
-        name: [us * (1 + 0.15 * turn / judge.ROUNDS) * draw.gauss(1, 0.03) for turn in range(judge.ROUNDS)]
+        name: [us * (1 + 0.15 * turn / EFFORT.rounds) * draw.gauss(1, 0.03) for turn in range(EFFORT.rounds)]
         for name, us in true_us.items()
     }
+
+
+def earned(final):
+    return [name for name, claim in judge.claims(final, ["old"], ["old"]).items() if claim.earned]
 
 
 def test_under_noise_and_drift_ten_percent_wins_and_a_tie_never_does():
     draw = random.Random(0)
     for _ in range(300):
-        assert judge.acceptable(noisy_heat(draw, old=10, new=9, tie=10), "old")[0] == "new"
-        assert judge.acceptable(noisy_heat(draw, a=10, old=10, b=10), "old") == ["old"]
+        assert earned(noisy_final(draw, old=10, new=9, tie=10)) == ["new"]
+        assert earned(noisy_final(draw, a=10, old=10, b=10)) == ["old"]
 
 
 def test_a_gain_under_the_margin_does_not_unseat_even_without_noise():
-    assert judge.acceptable({"old": [10.0] * 25, "new": [9.9] * 25}, "old") == ["old"]
+    assert earned({"old": [10.0] * 25, "new": [9.9] * 25}) == ["old"]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -76,7 +81,7 @@ def test_a_crossover_off_the_grid_is_found_and_both_ends_are_checked(db, crossov
     assert (first["low"], first["high"] + 1, second["high"]) == (1, second["low"], 1024)
     assert abs(first["high"] - crossover) <= crossover // 32
     for span in (first, second):
-        checked = {t for entrants, t in device.heats if Candidate("tiled", Values(span["config"])) in entrants}
+        checked = {t for entrants, t in device.finals if Candidate("tiled", Values(span["config"])) in entrants}
         assert {span["low"], span["high"]} <= checked
         assert any(t % 2 for t in checked if max(span["low"], 2) <= t <= span["high"])
 
@@ -122,7 +127,7 @@ def test_a_librarys_cliff_between_two_probes_goes_to_the_tiled_kernel(db, tiled_
     assert {choices[tokens].variant for tokens in (256, 384, 416, 470, 512)} == {"library"}
     again = Device(spec, device.latency_us)
     again.tune(db, [256, 512])
-    assert (again.trials, again.heats) == ([], [])
+    assert (again.trials, again.finals) == ([], [])
 
 
 def test_a_settled_search_has_tried_every_step_from_its_best(db):
@@ -157,7 +162,7 @@ def test_nothing_is_compiled_or_measured_twice(db, sampler):
     assert len(set(first.trials)) == len(first.trials)
     assert len(set(first.compiled)) == len(first.compiled) < 120
     assert again.tune(db, [16, 64], sampler=sampler, patience=8).snapshot == report.snapshot
-    assert (again.compiled, again.trials, again.heats) == ([], [], [])
+    assert (again.compiled, again.trials, again.finals) == ([], [], [])
 
 
 def test_adding_a_value_or_a_size_measures_only_what_is_new(db):
@@ -290,14 +295,14 @@ def test_without_time_to_probe_the_sizes_between_are_no_slower_than_the_default(
 
 def test_a_range_is_not_published_before_its_odd_size_is_checked(db):
     device = Device(tiled_op(tile=[16]))
-    heat = device.heat
+    final = device.final
 
-    def out_of_time_at_odd_sizes(op, candidates, shape, rounds, deadline):
-        if shape["tokens"] % 2:
+    def out_of_time_at_odd_sizes(job, deadline):
+        if job.shape["tokens"] % 2:
             raise OutOfTime
-        return heat(op, candidates, shape, rounds, deadline)
+        return final(job, deadline)
 
-    device.heat = out_of_time_at_odd_sizes
+    device.final = out_of_time_at_odd_sizes
     device.tune(db, [16, 32])
     assert [choice.match for choice in served(db, device, [16, 20, 32])] == ["exact", "near", "exact"]
 

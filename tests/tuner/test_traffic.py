@@ -28,7 +28,7 @@ def served(store, device, tokens, width=64, toolchain=None):
 
 
 def planner(store):
-    return traffic.Traffic(store, lambda op, shape: shape["tokens"] * shape["width"], traffic.MAX_TOKENS, 10**7)
+    return traffic.MissTuner(store, lambda op, shape: shape["tokens"] * shape["width"], traffic.MAX_TOKENS, 10**7)
 
 
 def one_round(tuner, device, dry_run=False):

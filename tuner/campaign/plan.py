@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.hardware.target import Target
+from kernelpick.core.snapshot.winners import Promotion
 from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.values import Value, Values, spell
 from kernelpick.tuner.campaign.definition import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload
@@ -31,9 +32,26 @@ class FamilyPlan:
     def shape(self, tokens: int) -> Values:
         return Values(self.family, tokens=tokens)
 
+    def include_sizes(self, promotion: Promotion | None) -> None:
+        """Sizes tuned before stay tuned, and cost only what is new. A layer that replaces an engine's starts at 1."""
+        least = min(self.weights.values())
+        earlier = [tokens for winner in (promotion.winners if promotion else ()) for tokens in winner.latency_us]
+        for tokens in [*earlier, 1] if self.spec.parts and self.spec.incumbent else earlier:
+            self.weights.setdefault(tokens, least)
+
     def __str__(self) -> str:
         defaults = {f.name: f.default for f in self.spec.fields}
         return f"{self.spec.name} {spell({k: v for k, v in self.family.items() if v != defaults[k]})}".strip()
+
+
+def parts_of(spec: OpSpec, ops: Mapping[str, OpSpec]) -> set[str]:
+    """The ops that this one dispatches to, at any depth."""
+    found = set(spec.parts)
+    while more := {part for name in found & ops.keys() for part in ops[name].parts} - found:
+        found |= more
+    if spec.name in found:
+        raise InputError(f"op {spec.name} is among the parts of its own parts; remove it there")
+    return found
 
 
 def plan_families(campaign: Campaign, ops: Mapping[str, OpSpec], target: Target) -> list[FamilyPlan]:

@@ -6,6 +6,7 @@ short of each launch. So the specialisation is a real run's, and so is the entry
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,13 @@ from typing import Any
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.trial import Build
-from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values, content_hash
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.launch import triton
 from kernelpick.kernels.registry import find_ops
 from kernelpick.tuner.child import resources
 from kernelpick.tuner.child.failures import summarise
+from kernelpick.tuner.child.jobs import AssemblyJob, BuildJob, Compilable, CompilableJob, Job
 
 _MAX_LANES = 1024
 # These reach the device only through the binary, so two configs that differ in nothing else may be one program.
@@ -83,11 +84,17 @@ class Compiler:
 
         JITFunction.run = compile_only
 
-    def describe(self) -> tuple[dict[str, OpSpec], str]:
-        """The ops, and Triton's version."""
-        return {name: op.spec for name, op in self._ops.items()}, triton.__version__
+    @functools.singledispatchmethod
+    def run(self, job: Job[Any]) -> Any:
+        raise TypeError(f"a compiling child cannot do {job}")
 
-    def build(self, op: str, candidate: Candidate, shapes: Sequence[Values]) -> Build:
+    @run.register
+    def _describe(self, job: CompilableJob) -> Compilable:
+        return Compilable({name: op.spec for name, op in self._ops.items()}, triton.__version__)
+
+    @run.register
+    def _build(self, job: BuildJob) -> Build:
+        op, candidate, shapes = job.op, job.candidate, job.shapes
         source = self._ops[op].spec.variants[candidate.variant].source
         if self._target.backend == "cpu":  # Where only Triton's interpreter runs a kernel.
             return Build(candidate, source, "ok")
@@ -115,11 +122,12 @@ class Compiler:
         binary = content_hash([candidate.variant, rest, [resources.code_hash(kernel) for kernel in kernels]])[:24]
         return Build(candidate, source, "ok", "", used, binary)
 
-    def assembly(self, op: str, candidate: Candidate, shapes: Sequence[Values]) -> str:
+    @run.register
+    def _assembly(self, job: AssemblyJob) -> str:
         try:
-            kernels = self._compile(op, candidate, shapes)
+            kernels = self._compile(job.op, job.candidate, job.shapes)
         except _CompileError as error:
-            raise InputError(f"{candidate} does not compile for {self._target}: {error}") from None
+            raise InputError(f"{job.candidate} does not compile for {self._target}: {error}") from None
         except _InputsError as error:
             raise InputError(str(error)) from None
         return "\n".join(kernel.asm["amdgcn" if self._target.backend == "hip" else "sass"] for kernel in kernels)

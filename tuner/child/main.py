@@ -17,7 +17,7 @@ from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.child.measurer import Measurer
 from kernelpick.tuner.child.sizer import Sizer
 
-_ROLES = {"compiler": Compiler, "measurer": Measurer, "sizer": Sizer}
+_ROLES: dict[str, Any] = {"compiler": Compiler, "measurer": Measurer, "sizer": Sizer}
 _ALARM_GRACE_S = 30
 
 
@@ -39,10 +39,10 @@ def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...
         while True:
             signal.alarm(0)
             connection.send(("result", result))
-            method, job, timeout_s = connection.recv()
+            job, timeout_s = connection.recv()
             allowance_s = int(timeout_s) + _ALARM_GRACE_S
             signal.alarm(allowance_s)
-            result = getattr(worker, method)(*job)
+            result = worker.run(job)
     except EOFError:
         pass
     except DeviceSpoiled as spoiled:

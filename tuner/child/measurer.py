@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from kernelpick.core.errors import InputError
+from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.trial import Status, Trial
 from kernelpick.core.values import Candidate, Values
 from kernelpick.kernels.authoring.inputs import Inputs
@@ -20,19 +20,28 @@ from kernelpick.kernels.authoring.launch import triton
 from kernelpick.kernels.authoring.op import Op
 from kernelpick.kernels.registry import find_ops
 from kernelpick.kernels.runtime import hardware
+from kernelpick.kernels.runtime.dispatch import use_snapshot
 from kernelpick.tuner.child import floor
 from kernelpick.tuner.child.check import Case, Verdict
 from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
+from kernelpick.tuner.child.jobs import (
+    BytesJob,
+    FinalJob,
+    FirstCallJob,
+    Floor,
+    FloorJob,
+    GpuCountJob,
+    Job,
+    MachineJob,
+    ShapeJob,
+    TrialJob,
+)
 from kernelpick.tuner.child.machine import Machine
+from kernelpick.tuner.child.sizer import call_bytes
 from kernelpick.tuner.child.stock import Stock, memory_bytes
-from kernelpick.tuner.child.timing import MAX_CALLS, Call, GpuTimer, Timer, cpu_cache_bytes
+from kernelpick.tuner.child.timing import MAX_CALLS, GpuTimer, Positional, Timer, cpu_cache_bytes
 from kernelpick.tuner.child.warming import warm_triton
-
-FIRST_SAMPLES = 2
-SEARCH_SAMPLES = 5
-# A sample lasts about this long, so that the few microseconds of a replay's own cost are lost in it.
-SEARCH_SAMPLE_US = 400
-FINAL_SAMPLE_US = 800
+from kernelpick.tuner.effort import EFFORT
 
 
 class _Failed(Exception):
@@ -49,7 +58,8 @@ class Measurer:
         if use_gpu and not torch.cuda.is_available():
             raise InputError("torch sees no such GPU. Run `kernelpick doctor`, or tune with --devices cpu")
         self._device = "cuda" if use_gpu is not False and torch.cuda.is_available() else "cpu"
-        if self._device == "cuda" and (triton is None or os.environ.get("TRITON_INTERPRET", "0") != "0"):
+        self._interpreted = bool(triton and triton.knobs.runtime.interpret)
+        if self._device == "cuda" and (triton is None or self._interpreted):
             cause = (
                 "Triton is not installed"
                 if triton is None
@@ -59,6 +69,7 @@ class Measurer:
         self._graphs = graphs
         self._await_triton = warm_triton() if self._device == "cuda" else lambda: None
         self._floors_us: dict[int, float] = {}
+        self._snapshot: str | None = None
 
     @functools.cached_property
     def _timer(self) -> Timer:
@@ -70,41 +81,64 @@ class Measurer:
     def _stock(self) -> Stock:
         return Stock(self._device, self._timer)
 
-    def describe(self) -> Machine:
+    def run(self, job: Job[Any]) -> Any:
+        if isinstance(job, ShapeJob) and job.snapshot and job.snapshot != self._snapshot:
+            use_snapshot(Snapshot.from_json(job.snapshot, "the tuner's snapshot"))
+            self._snapshot = job.snapshot
+        return self._do(job)
+
+    @functools.singledispatchmethod
+    def _do(self, job: Job[Any]) -> Any:
+        raise TypeError(f"a measuring child cannot do {job}")
+
+    @_do.register
+    def _describe(self, job: MachineJob) -> Machine:
         target = hardware.target_of(0 if self._device == "cuda" else -1)
         specs = {name: op.spec for name, op in self._ops.items()}
         machine = Machine(target, hardware.toolchain_for(target), specs, self._timer.mode, self._timer.cache_policy)
-        machine = replace(machine, memory_bytes=memory_bytes(self._device))
+        machine = replace(machine, memory_bytes=memory_bytes(self._device), interpreted=self._interpreted)
         if self._device == "cpu":
             return machine
         reported = torch.cuda.get_device_properties(0)
         lds_bytes = getattr(reported, "shared_memory_per_block_optin", 0) or target.facts["lds_bytes"]
         return replace(machine, lds_bytes=lds_bytes, device_id=str(reported.uuid))
 
-    def gpu_count(self) -> int:
+    @_do.register
+    def _gpu_count(self, job: GpuCountJob) -> int:
         return torch.cuda.device_count() if self._device == "cuda" else 0
 
-    def trial(self, name: str, candidate: Candidate, shape: Values, hopeless_us: float) -> Trial:
-        """A check and a quick timing, cut short if the first samples are all over `hopeless_us`."""
-        op = self._ops[name]
-        case, calls = self._stock.get(op, shape)
+    @_do.register
+    def _bytes(self, job: BytesJob) -> int | None:
+        return call_bytes(self._ops[job.op], job.shape)
+
+    @_do.register
+    def _first_call(self, job: FirstCallJob) -> None:
+        op = self._ops[job.op]
+        self._await_triton()
+        arguments = self._stock.get(op, job.shape).case.arguments()
+        # The trial that follows meets the same failure, and reports it.
+        with contextlib.suppress(_Failed), self._blaming(op, job.candidate, job.shape) as (run, _):
+            run(*arguments.values())
+
+    @_do.register
+    def _trial(self, job: TrialJob) -> Trial:
+        op, candidate = self._ops[job.op], job.candidate
+        case, calls = self._stock.get(op, job.shape)
         try:
-            with self._blaming(op, candidate, shape) as (run, blank):
-                trial = _passed(blank, case.check(run))
-                batch = self._batch(_timed(op, candidate), calls, SEARCH_SAMPLE_US)
+            with self._blaming(op, candidate, job.shape) as (run, blank):
+                trial = _passed(blank, case, case.check(run))
+                batch = self._batch(_timed(op, candidate), calls, EFFORT.search_sample_us)
                 replay = self._timer.record(_timed(op, candidate), batch)
-                samples = [self._timer.sample_us(replay, len(batch)) for _ in range(FIRST_SAMPLES)]
-                if min(samples) <= hopeless_us:
-                    samples += (
-                        self._timer.sample_us(replay, len(batch)) for _ in range(SEARCH_SAMPLES - FIRST_SAMPLES)
-                    )
+                samples = [self._timer.sample_us(replay, len(batch)) for _ in range(EFFORT.first_samples)]
+                while min(samples) <= job.hopeless_us and len(samples) < EFFORT.search_samples:
+                    samples.append(self._timer.sample_us(replay, len(batch)))
                 return replace(trial, samples_us=_rounded(samples))
         except _Failed as failed:
             return failed.trial
 
-    def heat(self, name: str, candidates: Sequence[Candidate], shape: Values, rounds: int) -> list[Trial]:
-        """Checks each candidate through replays on changed inputs, then times those that pass, interleaved."""
-        op = self._ops[name]
+    @_do.register
+    def _final(self, job: FinalJob) -> list[Trial]:
+        op, shape, candidates = self._ops[job.op], job.shape, job.candidates
         usual, calls = self._stock.get(op, shape)
         cases = [usual, self._stock.new_case(op, shape, edge_cases=True)]
         trials, lengths = {}, []
@@ -112,14 +146,14 @@ class Measurer:
             try:
                 with self._blaming(op, candidate, shape) as (run, blank):
                     trials[candidate] = self._check_replays(run, blank, cases)
-                    lengths.append(len(self._batch(_timed(op, candidate), calls, FINAL_SAMPLE_US)))
+                    lengths.append(len(self._batch(_timed(op, candidate), calls, EFFORT.final_sample_us)))
             except _Failed as failed:
                 trials[candidate] = failed.trial
         # One length for all, so that they bear the same share of a replay's own cost.
         batch = calls[: round(statistics.median(lengths))] if lengths else []
         replays: dict[Candidate, Any] = {}
         samples: dict[Candidate, list[float]] = {c: [] for c in candidates if trials[c].status == "ok"}
-        for turn in range(rounds):
+        for turn in range(job.rounds):
             # Each round goes the other way, so that a drifting clock favours no one.
             for candidate in list(samples)[:: -1 if turn % 2 else 1]:
                 try:
@@ -132,9 +166,9 @@ class Measurer:
                     del samples[candidate]
         return [replace(trial, samples_us=_rounded(samples.get(c, ()))) for c, trial in trials.items()]
 
-    def floor(self, name: str, shape: Values) -> tuple[int, float | None]:
-        """The bytes of the op's weights that a call reads, and the time to read them."""
-        op = self._ops[name]
+    @_do.register
+    def _floor(self, job: FloorJob) -> Floor:
+        op, shape = self._ops[job.op], job.shape
         nbytes = op.bytes_read(op.inputs(shape, Inputs(self._device if op.cold_share else "meta")))
         if nbytes and nbytes not in self._floors_us:
             calls = self._timer.cold_calls({"words": floor.words_like(nbytes, self._device)}, ["words"], nbytes)
@@ -143,25 +177,25 @@ class Measurer:
             times = []
             for read in floor.readers(self._device):
                 read(*calls[0])
-                batch = self._batch(read, calls, FINAL_SAMPLE_US)
+                batch = self._batch(read, calls, EFFORT.final_sample_us)
                 replay = self._timer.record(read, batch)
                 times.append(statistics.median(self._timer.sample_us(replay, len(batch)) for _ in range(9)))
             self._floors_us[nbytes] = round(min(times), 4)
-        return nbytes, self._floors_us.get(nbytes)
+        return Floor(nbytes, self._floors_us.get(nbytes))
 
     def _check_replays(self, run: Callable[..., None], blank: Trial, cases: Sequence[Case]) -> Trial:
         # As an engine does: a warm-up call, then a capture on the same tensors.
         arguments = cases[0].arguments()
         run(*arguments.values())
-        trial = _passed(blank, cases[0].judge(arguments))
+        trial = _passed(blank, cases[0], cases[0].judge(arguments))
         replay = self._timer.record(run, [tuple(arguments.values())])
         for case in reversed(cases):
             case.load_into(arguments)
             replay()
-            _passed(blank, case.judge(arguments), "when run again on changed inputs, ")
+            _passed(blank, case, case.judge(arguments), "when run again on changed inputs, ")
         return trial
 
-    def _batch(self, run: Callable[..., object], calls: list[Call], sample_us: float) -> list[Call]:
+    def _batch(self, run: Callable[..., object], calls: list[Positional], sample_us: float) -> list[Positional]:
         once_us = self._timer.once_us(run, calls[-1])
         return calls[: max(1, min(MAX_CALLS, round(sample_us / max(once_us, 0.1))))]
 
@@ -204,10 +238,11 @@ def _timed(op: Op, candidate: Candidate) -> Callable[..., None]:
     return functools.partial(getattr(run, "repeatable", run), candidate.config)
 
 
-def _passed(trial: Trial, verdict: Verdict, context: str = "") -> Trial:
+def _passed(trial: Trial, case: Case, verdict: Verdict, context: str = "") -> Trial:
+    trial = replace(trial, errors=verdict.errors | {"seed": case.seed})
     if verdict.problem:
-        raise _Failed(replace(trial, status="incorrect", detail=context + verdict.problem, errors=verdict.errors))
-    return replace(trial, errors=verdict.errors)
+        raise _Failed(replace(trial, status="incorrect", detail=context + verdict.problem))
+    return trial
 
 
 def _rounded(samples_us: Sequence[float]) -> tuple[float, ...]:

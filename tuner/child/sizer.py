@@ -10,6 +10,7 @@ from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.op import Op
 from kernelpick.kernels.registry import find_ops
 from kernelpick.tuner.child.check import bytes_of
+from kernelpick.tuner.child.jobs import BytesJob
 
 
 def call_bytes(op: Op, shape: Values) -> int | None:
@@ -24,5 +25,5 @@ class Sizer:
     def __init__(self, note: Callable[[Any], None], modules: Sequence[str]) -> None:
         self._ops = find_ops(modules)
 
-    def nbytes(self, op: str, shape: Values) -> int | None:
-        return call_bytes(self._ops[op], shape) if op in self._ops else None
+    def run(self, job: BytesJob) -> int | None:
+        return call_bytes(self._ops[job.op], job.shape) if job.op in self._ops else None

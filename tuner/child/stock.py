@@ -12,17 +12,17 @@ from kernelpick.core.values import Values
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.op import Op
 from kernelpick.tuner.child.check import Case
+from kernelpick.tuner.child.machine import too_large
 from kernelpick.tuner.child.sizer import call_bytes
-from kernelpick.tuner.child.timing import Call, Timer
+from kernelpick.tuner.child.timing import Positional, Timer
 
 # Where an op's cold arguments grow with the size, each size has copies of its own.
 _MAX_SIZES = {"cuda": 32, "cpu": 8}
-_CHECK_COPIES = 4  # At the least: two cases, a candidate's copy, and the reference's wider one.
 
 
 class Prepared(NamedTuple):
     case: Case
-    calls: list[Call]
+    calls: list[Positional]
 
 
 def memory_bytes(device: str) -> int:
@@ -62,15 +62,7 @@ class Stock:
         return len(self._held) >= _MAX_SIZES[self._device] or nbytes > self._limit_bytes
 
     def new_case(self, op: Op, shape: Values, edge_cases: bool = False) -> Case:
-        if self._device == "cpu":
-            _require_memory(op, shape)
+        # A GPU refuses too large an allocation at once. The host grants it, and swaps or kills later.
+        if self._device == "cpu" and (cause := too_large(call_bytes(op, shape), memory_bytes("cpu"))):
+            raise MemoryError(cause)
         return Case(op, shape, self._device, self._seeds.getrandbits(31), edge_cases)
-
-
-def _require_memory(op: Op, shape: Values) -> None:
-    """A GPU refuses too large an allocation at once. The host grants it, and swaps or kills later."""
-    needed = call_bytes(op, shape) or 0
-    if needed * _CHECK_COPIES > (memory := memory_bytes("cpu")):
-        raise MemoryError(
-            f"checking {needed / 2**30:.3g} GiB of tensors needs more than this machine's {memory >> 30} GiB"
-        )

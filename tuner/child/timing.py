@@ -20,7 +20,7 @@ _CYCLES_PER_US = 2500  # No GPU's clock is faster, so a wait is never shorter th
 _GRAPH_HOST_US = 80
 
 Replay = Callable[[], object]
-Call = tuple[Any, ...]
+Positional = tuple[Any, ...]
 
 
 class Timer:
@@ -37,7 +37,7 @@ class Timer:
     def cache_policy(self) -> str:
         return f"weights rotated over up to {self.cover_bytes >> 20} MiB"
 
-    def cold_calls(self, arguments: Arguments, cold: Sequence[str], bytes_read: int) -> list[Call]:
+    def cold_calls(self, arguments: Arguments, cold: Sequence[str], bytes_read: int) -> list[Positional]:
         """`MAX_CALLS` calls that differ only in which copy of the `cold` arguments they read."""
         names = [name for name in cold if isinstance(arguments[name], torch.Tensor)]
         fitting = self._room_bytes // max(1, bytes_of(arguments[name] for name in names))
@@ -57,7 +57,7 @@ class Timer:
     def drop_copies(self) -> None:
         self._copies.clear()
 
-    def record(self, run: Callable[..., object], calls: Sequence[Call]) -> Replay:
+    def record(self, run: Callable[..., object], calls: Sequence[Positional]) -> Replay:
         return lambda: [run(*call) for call in calls]
 
     def sample_us(self, replay: Replay, calls: int) -> float:
@@ -65,7 +65,7 @@ class Timer:
         replay()
         return (time.perf_counter() - start) * 1e6 / calls
 
-    def once_us(self, run: Callable[..., object], call: Call) -> float:
+    def once_us(self, run: Callable[..., object], call: Positional) -> float:
         """Roughly what one call takes, to size a batch by."""
         return self.sample_us(self.record(run, [call]), 1)
 
@@ -107,7 +107,7 @@ class GpuTimer(Timer):
             graph.capture_end()
         return graph
 
-    def record(self, run: Callable[..., object], calls: Sequence[Call]) -> Replay:
+    def record(self, run: Callable[..., object], calls: Sequence[Positional]) -> Replay:
         work = super().record(run, calls)
         if self.mode == "events":
             return work
@@ -128,7 +128,7 @@ class GpuTimer(Timer):
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3 / calls
 
-    def once_us(self, run: Callable[..., object], call: Call) -> float:
+    def once_us(self, run: Callable[..., object], call: Positional) -> float:
         # The plain call loads what a capture cannot. It is not the one timed: a busy host would make it look slow,
         # and the short batch that followed would bear the whole of a replay's own cost.
         run(*call)

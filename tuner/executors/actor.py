@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelpick.core.errors import KernelpickError
 from kernelpick.core.hardware import visibility
+from kernelpick.tuner.child.jobs import Job, R
 from kernelpick.tuner.child.machine import Machine
 from kernelpick.tuner.executors.compilers import LocalCompilers
 from kernelpick.tuner.executors.device import LocalDevice
@@ -26,17 +27,17 @@ class Actor:
     def ping(self) -> None:
         pass
 
-    def cancel(self, job: int) -> None:
-        self._cancelled.add(job)
+    def cancel(self, ticket: int) -> None:
+        self._cancelled.add(ticket)
 
-    def run(self, job: int, method: str, *arguments: Any) -> Any:
+    def run(self, ticket: int, method: str, *arguments: Any) -> Any:
         """An expected error is returned, so that only a failure of the actor itself comes back as Ray's."""
         try:
-            return getattr(self, f"_{method}")(*arguments, lambda: job in self._cancelled)
+            return getattr(self, f"_{method}")(*arguments, lambda: ticket in self._cancelled)
         except (ChildLost, OutOfTime, KernelpickError) as error:
             return error
         finally:
-            self._cancelled.discard(job)
+            self._cancelled.discard(ticket)
 
     def _start(self, modules: Sequence[str], use_gpu: bool, cores: int, cancelled: Cancelled) -> tuple[Machine, float]:
         require_torch()
@@ -45,17 +46,15 @@ class Actor:
         self._compilers = LocalCompilers(modules, machine.target, machine.lds_bytes, cores)
         return machine, self._device.restart_s
 
-    def _measure(
-        self, method: str, arguments: Sequence[Any], timeout_s: float, renew: bool, cancelled: Cancelled
-    ) -> Any:
+    def _measure(self, job: Job[R], timeout_s: float, renew: bool, cancelled: Cancelled) -> R:
         with self._measuring:  # The driver does not wait for a job that it has cancelled.
             if renew:
                 self._device.renew()
             # Clocks differ between nodes, so the driver keeps the deadline, and cancels.
-            return self._device.measure(method, arguments, timeout_s, float("inf"), cancelled)
+            return self._device.measure(job, timeout_s, float("inf"), cancelled)
 
-    def _compile(self, method: str, arguments: Sequence[Any], timeout_s: float, cancelled: Cancelled) -> Any:
-        return self._compilers.compile(self, method, arguments, timeout_s, cancelled)
+    def _compile(self, job: Job[R], timeout_s: float, cancelled: Cancelled) -> R:
+        return self._compilers.compile(self, job, timeout_s, cancelled)
 
 
 def _own_gpu() -> dict[str, str]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Protocol
+from typing import Protocol
 
 from kernelpick.core.errors import KernelpickError
-from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.trial import Build
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values
-from kernelpick.tuner.executors.compilers import LocalCompilers
+from kernelpick.tuner.child.jobs import BuildJob, Job, R
 from kernelpick.tuner.executors.process import (
     START_TIMEOUT_S,
     Cancelled,
@@ -36,33 +35,18 @@ class Compilers(Protocol):
 
     users: set[object]
 
-    def compile(
-        self, user: object, method: str, arguments: Sequence[Any], timeout_s: float, cancelled: Cancelled
-    ) -> Any:
+    def compile(self, user: object, job: Job[R], timeout_s: float, cancelled: Cancelled) -> R:
         """As `Child.call`, once a child is free."""
-
-    def close(self) -> None: ...
 
 
 class Builder:
     """One device's builds. It leaves each binary in Triton's disk cache, where the measuring child finds it.
 
-    It has `workers` compiling children of its own, unless it is given that many to share as `compilers`.
+    It may use `workers` of the compiling children at once.
     """
 
-    def __init__(
-        self,
-        modules: Sequence[str],
-        target: Target,
-        lds_bytes: int,
-        timeout_s: float,
-        workers: int,
-        compilers: Compilers | None = None,
-        halted: Cancelled = never,
-    ) -> None:
-        self._cores, self._timeout_s, self._halted = workers, timeout_s, halted
-        self._is_shared = compilers is not None
-        self._compilers = compilers or LocalCompilers(modules, target, lds_bytes, workers)
+    def __init__(self, compilers: Compilers, workers: int, timeout_s: float, halted: Cancelled = never) -> None:
+        self._compilers, self._cores, self._timeout_s, self._halted = compilers, workers, timeout_s, halted
         self._threads = ThreadPoolExecutor(workers, "kernelpick-build")
         self._unfinished: set[Future[Build]] = set()
         self._cancelling = False
@@ -77,7 +61,8 @@ class Builder:
 
     def submit(self, spec: OpSpec, candidate: Candidate, shapes: Sequence[Values]) -> Future[Build]:
         variant = spec.variants[candidate.variant]
-        if not variant.compiles:
+        # An engine's kernel, and a variant that dispatches, compile at their first call on the device.
+        if not variant.compiles or variant.name == spec.incumbent or spec.parts:
             done: Future[Build] = Future()
             done.set_result(Build(candidate, variant.source, "ok"))
             return done
@@ -89,27 +74,23 @@ class Builder:
     def _build(self, spec: OpSpec, candidate: Candidate, shapes: Sequence[Values]) -> Build:
         source = spec.variants[candidate.variant].source
         try:
-            build: Build = self._call("build", (spec.name, candidate, shapes), self._timeout_s)
+            return self._call(BuildJob(spec.name, candidate, shapes), self._timeout_s)
         except ChildLost as lost:
             status = "timeout" if lost.status == "timeout" else "compile_error"
             return Build(candidate, source, status, f"while compiling, {lost.detail}")  # type: ignore[arg-type]
         except SetupError as error:
             # That is not the candidate's doing, and the measuring child can compile for itself.
             return Build(candidate, source, "ok", f"the op's inputs could not be made without values: {error}")
-        return build
 
-    def ask(self, method: str, *arguments: Any) -> Any:
-        """Calls one of the compiling child's methods, and waits."""
+    def ask(self, job: Job[R]) -> R:
         try:
-            return self._call(method, arguments, max(self._timeout_s, START_TIMEOUT_S))
+            return self._call(job, max(self._timeout_s, START_TIMEOUT_S))
         except ChildLost as lost:
             raise KernelpickError(f"the compiler failed: {lost.detail}") from None
 
-    def _call(self, method: str, arguments: Sequence[Any], timeout_s: float) -> Any:
+    def _call(self, job: Job[R], timeout_s: float) -> R:
         try:
-            return self._compilers.compile(
-                self, method, arguments, timeout_s, lambda: self._cancelling or self._halted()
-            )
+            return self._compilers.compile(self, job, timeout_s, lambda: self._cancelling or self._halted())
         except OutOfTime:
             if self._halted():
                 raise Halted from None
@@ -125,5 +106,3 @@ class Builder:
     def close(self) -> None:
         self.cancel()
         self._threads.shutdown()
-        if not self._is_shared:
-            self._compilers.close()

@@ -88,8 +88,7 @@ def cluster_workers(
             remote.close()  # Or it would take its GPU once that is free, and hold it unused.
             losses.append(f"{seat.name}: {error}")
             return None
-        machine = remote.machine
-        builder = Builder(modules, machine.target, machine.lds_bytes, timeout_s, seat.cores, remote, halted.is_set)
+        builder = Builder(remote, seat.cores, timeout_s, halted.is_set)
         stack.callback(builder.close)
         return Worker(seat.name, Runner(remote, timeout_s, halted.is_set), builder)
 

@@ -7,9 +7,9 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from kernelpick.core.hardware.target import Target
+from kernelpick.tuner.child.jobs import Job, R
 from kernelpick.tuner.executors.process import Cancelled, Child, OutOfTime
 
 # Triton keeps every kernel that it has compiled, with the text of each stage.
@@ -29,15 +29,13 @@ class LocalCompilers:
         self._waiting: dict[object, object] = {}
         self._changed = threading.Condition()
 
-    def compile(
-        self, user: object, method: str, arguments: Sequence[Any], timeout_s: float, cancelled: Cancelled
-    ) -> Any:
+    def compile(self, user: object, job: Job[R], timeout_s: float, cancelled: Cancelled) -> R:
         child = self._take(user, cancelled)
         try:
             self._uses[child] += 1
             if self._uses[child] % BUILDS_PER_CHILD == 0:
                 child.stop()
-            return child.call(method, *arguments, timeout_s=timeout_s, cancelled=cancelled)
+            return child.call(job, timeout_s, cancelled=cancelled)
         finally:
             with self._changed:
                 self._idle.append(child)

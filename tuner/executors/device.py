@@ -10,11 +10,10 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from kernelpick.core.errors import KernelpickError
 from kernelpick.core.hardware import visibility
-from kernelpick.tuner.child.machine import Machine
+from kernelpick.tuner.child.jobs import GpuCountJob, Job, MachineJob, R
 from kernelpick.tuner.executors.process import START_TIMEOUT_S, Cancelled, Child, ChildLost, OutOfTime, SetupError
 
 _log = logging.getLogger("kernelpick")
@@ -36,7 +35,7 @@ class LocalDevice:
             # What replacing the child costs beyond a fork.
             self.restart_s = time.monotonic() - began if is_hip else 0.0
             try:
-                self.machine: Machine = self._child.call("describe", timeout_s=START_TIMEOUT_S, cancelled=cancelled)
+                self.machine = self._child.call(MachineJob(), START_TIMEOUT_S, cancelled=cancelled)
                 break
             except (ChildLost, SetupError) as error:
                 if not graphs:
@@ -50,15 +49,13 @@ class LocalDevice:
 
     def gpu_count(self) -> int:
         try:
-            return int(self._child.call("gpu_count", timeout_s=START_TIMEOUT_S))
+            return self._child.call(GpuCountJob(), START_TIMEOUT_S)
         except ChildLost as lost:
             raise KernelpickError(f"cannot count the GPUs: {lost}. Run `kernelpick doctor`") from None
 
-    def measure(
-        self, method: str, arguments: Sequence[Any], timeout_s: float, deadline: float, cancelled: Cancelled
-    ) -> Any:
+    def measure(self, job: Job[R], timeout_s: float, deadline: float, cancelled: Cancelled) -> R:
         with self._device_alone(deadline, cancelled):
-            return self._child.call(method, *arguments, timeout_s=timeout_s, deadline=deadline, cancelled=cancelled)
+            return self._child.call(job, timeout_s, deadline, cancelled)
 
     def renew(self) -> None:
         self._child.stop()

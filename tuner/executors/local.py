@@ -66,7 +66,7 @@ def local_workers(
     workers = []
     for place, (choice, device) in enumerate(zip(choices, devices, strict=True)):
         key = device.machine.target, device.machine.lds_bytes
-        builder = Builder(modules, *key, timeout_s, cores[key], pools[key], halted.is_set)
+        builder = Builder(pools[key], cores[key], timeout_s, halted.is_set)
         stack.callback(builder.close)
         name = f"cpu {place}" if device.machine.target.backend == "cpu" else f"GPU {choice}"
         workers.append(Worker(name, Runner(device, timeout_s, halted.is_set), builder))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -19,11 +20,14 @@ from typing import Any
 
 from kernelpick.core.errors import InputError, KernelpickError
 from kernelpick.core.snapshot.trial import Status
+from kernelpick.tuner.child.jobs import Job, R
 
 START_TIMEOUT_S = 300.0
+KILL_TIMEOUT_S = 30.0
 _POLL_S = 0.1
 _PRELOAD = "kernelpick.tuner.child.preload"
 _starting = threading.Lock()
+_log = logging.getLogger("kernelpick")
 
 
 class ChildLost(Exception):
@@ -91,7 +95,7 @@ def _child_main(connection: Connection, log: str, environment: dict[str, str], r
 
 
 class Child:
-    """Runs the methods of one of the `worker` roles. It starts on first use, and again after it is lost.
+    """Runs the jobs of one role. It starts on first use, and again after it is lost.
 
     `fresh` starts it without the fork server, at the cost of importing torch each time.
     """
@@ -102,10 +106,13 @@ class Child:
         self._setup = (dict(os.environ if environment is None else environment), role, tuple(arguments))
         self._context: Any = multiprocessing.get_context("spawn" if fresh else "forkserver")
         self._process: Any = None
+        self._survivor: Any = None
 
     def start(self, cancelled: Cancelled = never) -> None:
         if self._process is not None:
             return
+        if self._survivor is not None and self._survivor.is_alive():
+            raise WorkerLost(_still_alive(self._survivor.pid))
         warm_up()
         descriptor, log = tempfile.mkstemp(prefix="kernelpick-", suffix=".log")
         self._log = os.fdopen(descriptor, "rb")
@@ -123,15 +130,8 @@ class Child:
             self.stop()
             raise
 
-    def call(
-        self,
-        method: str,
-        *arguments: Any,
-        timeout_s: float,
-        deadline: float | None = None,
-        cancelled: Cancelled = never,
-    ) -> Any:
-        """The method's result. The timeout starts again at each of the child's notes; the deadline does not.
+    def call(self, job: Job[R], timeout_s: float, deadline: float | None = None, cancelled: Cancelled = never) -> R:
+        """The job's result. The timeout starts again at each of the child's notes; the deadline does not.
 
         Raises `ChildLost`, `OutOfTime` or `SetupError`.
         """
@@ -139,8 +139,9 @@ class Child:
             self.stop()  # It died while idle, which is not this job's doing.
         self.start(cancelled)
         with contextlib.suppress(OSError):  # A broken pipe shows as a death when the answer is awaited.
-            self._connection.send((method, arguments, timeout_s))
-        return self._receive(timeout_s, deadline, cancelled)
+            self._connection.send((job, timeout_s))
+        result: R = self._receive(timeout_s, deadline, cancelled)
+        return result
 
     def _receive(self, timeout_s: float, deadline: float | None, cancelled: Cancelled) -> Any:
         note, heard = None, time.monotonic()
@@ -188,7 +189,14 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.kill()
-            process.join(30)
+            process.join(KILL_TIMEOUT_S)
+            if process.is_alive():  # Stuck in the driver. Whatever was timed beside it would mean nothing.
+                self._survivor = process
+                _log.error("%s", _still_alive(process.pid))
             self._connection.close()
             self._log.close()
             self._log_path.unlink(missing_ok=True)
+
+
+def _still_alive(pid: int) -> str:
+    return f"process {pid} cannot be killed, and may still hold its GPU. Reset the GPU, or restart the machine"

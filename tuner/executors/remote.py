@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from kernelpick.tuner.child.jobs import Job, R
 from kernelpick.tuner.child.machine import Machine
 from kernelpick.tuner.executors.process import Cancelled, ChildLost, OutOfTime, WorkerLost
 
@@ -27,7 +28,7 @@ class Remote:
     def __init__(self, actor: Any, placement: Any) -> None:
         self.users: set[object] = set()
         self._actor, self._placement = actor, placement
-        self._jobs = itertools.count()
+        self._tickets = itertools.count()
         self._renew = False
 
     def await_placement(self, timeout_s: float, cancelled: Cancelled) -> None:
@@ -41,29 +42,27 @@ class Remote:
     def start(self, modules: Sequence[str], use_gpu: bool, cores: int, cancelled: Cancelled) -> None:
         self.machine, self.restart_s = self._run("start", (modules, use_gpu, cores), math.inf, cancelled)
 
-    def measure(
-        self, method: str, arguments: Sequence[Any], timeout_s: float, deadline: float, cancelled: Cancelled
-    ) -> Any:
+    def measure(self, job: Job[R], timeout_s: float, deadline: float, cancelled: Cancelled) -> R:
         renew, self._renew = self._renew, False
-        return self._run("measure", (method, arguments, timeout_s, renew), deadline, cancelled)
+        result: R = self._run("measure", (job, timeout_s, renew), deadline, cancelled)
+        return result
 
     def renew(self) -> None:
         self._renew = True
 
-    def compile(
-        self, user: object, method: str, arguments: Sequence[Any], timeout_s: float, cancelled: Cancelled
-    ) -> Any:
-        return self._run("compile", (method, arguments, timeout_s), math.inf, cancelled)
+    def compile(self, user: object, job: Job[R], timeout_s: float, cancelled: Cancelled) -> R:
+        result: R = self._run("compile", (job, timeout_s), math.inf, cancelled)
+        return result
 
     def close(self) -> None:
         ray.kill(self._actor)
 
     def _run(self, method: str, arguments: Sequence[Any], deadline: float, cancelled: Cancelled) -> Any:
-        job = next(self._jobs)
+        ticket = next(self._tickets)
         try:
-            result = _await(self._actor.run.remote(job, method, *arguments), deadline, cancelled)
+            result = _await(self._actor.run.remote(ticket, method, *arguments), deadline, cancelled)
         except OutOfTime:
-            self._actor.cancel.remote(job)
+            self._actor.cancel.remote(ticket)
             raise
         if isinstance(result, ChildLost) and result.status == "crash":
             time.sleep(_OUTLIVE_S)

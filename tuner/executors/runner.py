@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from kernelpick.core.snapshot.trial import Trial
-from kernelpick.core.values import Candidate, Values
+from kernelpick.core.values import Candidate
+from kernelpick.tuner.child.jobs import FinalJob, FirstCallJob, Job, R, ShapeJob, TrialJob
 from kernelpick.tuner.child.machine import Machine
-from kernelpick.tuner.executors.process import Cancelled, ChildLost, Halted, OutOfTime, SetupError, never
+from kernelpick.tuner.executors.process import (
+    START_TIMEOUT_S,
+    Cancelled,
+    ChildLost,
+    Halted,
+    OutOfTime,
+    SetupError,
+    never,
+)
 
 # Loaded kernels are never unloaded, so the child is replaced after this many different candidates.
 CANDIDATES_PER_CHILD = 1000
+_KEPT_LONGER = 10  # One that has made first calls, which the next would have to repeat.
 _log = logging.getLogger("kernelpick")
 
 
@@ -22,9 +35,7 @@ class Device(Protocol):
     machine: Machine
     restart_s: float
 
-    def measure(
-        self, method: str, arguments: Sequence[Any], timeout_s: float, deadline: float, cancelled: Cancelled
-    ) -> Any:
+    def measure(self, job: Job[R], timeout_s: float, deadline: float, cancelled: Cancelled) -> R:
         """As `Child.call`, with the GPU to itself."""
 
     def renew(self) -> None:
@@ -32,64 +43,74 @@ class Device(Protocol):
 
 
 class Runner:
-    """Once `halted` is true, every call raises `Halted`, the one under way included."""
+    """Once `halted` is true, every call raises `Halted`, the one under way included.
+
+    An incumbent imports its engine and compiles when it first meets a size, as does a variant that dispatches to
+    parts. Such first calls get a long timeout, and add up in `first_calls_s`. Deadlines are on a clock that stands
+    still for them: `time.monotonic() - first_calls_s`.
+    """
 
     def __init__(self, device: Device, timeout_s: float, halted: Cancelled = never) -> None:
         self.machine, self.restart_s = device.machine, device.restart_s
+        self.first_calls_s = 0.0
         self._device, self._timeout_s, self._halted = device, timeout_s, halted
+        # In the present child: the candidates that ran, and how long each first call took.
         self._seen: set[Candidate] = set()
+        self._first_calls: dict[FirstCallJob, float] = {}
 
-    def trial(self, op: str, candidate: Candidate, shape: Values, hopeless_us: float, deadline: float) -> Trial:
+    def trial(self, job: TrialJob, deadline: float) -> Trial:
         try:
-            trial: Trial = self._call("trial", [candidate], deadline, op, candidate, shape, hopeless_us)
+            return self._measure(job, [job.candidate], deadline)
         except ChildLost as lost:
-            return self._blame(op, shape, lost)
-        return trial
+            return self._blame(job, lost)
 
-    def heat(
-        self, op: str, candidates: Sequence[Candidate], shape: Values, rounds: int, deadline: float
-    ) -> list[Trial]:
+    def final(self, job: FinalJob, deadline: float) -> list[Trial]:
         """A trial for each candidate. When one takes the child down, the others start again without it."""
         failed: list[Trial] = []
-        while rest := [c for c in candidates if all(trial.candidate != c for trial in failed)]:
+        while rest := [c for c in job.candidates if all(trial.candidate != c for trial in failed)]:
             try:
-                return [*self._call("heat", rest, deadline, op, rest, shape, rounds), *failed]
+                return [*self._measure(replace(job, candidates=rest), rest, deadline), *failed]
             except ChildLost as lost:
-                failed.append(self._blame(op, shape, lost))
+                failed.append(self._blame(job, lost))
         return failed
 
-    def floor(self, op: str, shape: Values, deadline: float) -> tuple[int, float | None]:
-        """The weights' bytes and the time to read them. The figure only informs, so a failure is not an error."""
+    def ask(self, job: ShapeJob[R], deadline: float) -> R | None:
+        """For a figure that only informs, so that a failure is not an error."""
         try:
-            result: tuple[int, float | None] = self._call("floor", [], deadline, op, shape)
+            return self._measure(job, [], deadline)
         except (ChildLost, SetupError, OutOfTime) as error:
-            _log.info("no memory floor for %s: %r", op, error)
-            return 0, None
-        return result
+            _log.info("no answer to %s: %r", job, error)
+            return None
 
-    def _blame(self, op: str, shape: Values, lost: ChildLost) -> Trial:
+    def _blame(self, job: ShapeJob[Any], lost: ChildLost) -> Trial:
         if lost.note is None:
             raise SetupError(lost.detail) from None
         machine = self.machine
-        source = machine.ops[op].variants[lost.note.variant].source
-        return Trial(
-            lost.note,
-            source,
-            shape["tokens"],
-            lost.status,
-            lost.detail,
-            timing=machine.timing,
-            cache_policy=machine.cache_policy,
-        )
+        source = machine.ops[job.op].variants[lost.note.variant].source
+        blank = Trial(lost.note, source, job.shape["tokens"], lost.status, lost.detail)
+        return replace(blank, timing=machine.timing, cache_policy=machine.cache_policy)
 
-    def _call(self, method: str, candidates: Sequence[Candidate], deadline: float, *arguments: Any) -> Any:
-        if len(self._seen) >= CANDIDATES_PER_CHILD:
-            self._seen.clear()
+    def _measure(self, job: ShapeJob[R], candidates: Sequence[Candidate], deadline: float) -> R:
+        if len(self._seen) >= CANDIDATES_PER_CHILD * (_KEPT_LONGER if self._first_calls else 1):
+            self._seen, self._first_calls = set(), {}
             self._device.renew()
         self._seen.update(candidates)
+        spec = self.machine.ops[job.op]
+        for candidate in (c for c in candidates if spec.parts or c.variant == spec.incumbent):
+            first = FirstCallJob(job.op, job.shape, candidate, snapshot=job.snapshot)
+            if first not in self._first_calls:
+                began = time.monotonic()
+                self._call(first, max(self._timeout_s, START_TIMEOUT_S), math.inf)
+                self._first_calls[first] = time.monotonic() - began
+                self.first_calls_s += self._first_calls[first]
+        # A job is cut off by killing the child. That waits until it has overrun by as much as would then be lost.
+        return self._call(job, self._timeout_s, deadline + self.first_calls_s + sum(self._first_calls.values()))
+
+    def _call(self, job: Job[R], timeout_s: float, deadline: float) -> R:
         try:
-            return self._device.measure(method, arguments, self._timeout_s, deadline, self._halted)
-        except OutOfTime:
-            if self._halted():
+            return self._device.measure(job, timeout_s, deadline, self._halted)
+        except (ChildLost, SetupError, OutOfTime) as error:
+            self._seen, self._first_calls = set(), {}
+            if isinstance(error, OutOfTime) and self._halted():
                 raise Halted from None
             raise

@@ -1,25 +1,29 @@
-"""Who won a heat. Samples pair up by round, so a drifting clock cancels out."""
+"""Who won a final. Samples pair up by round, so a drifting clock cancels out."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from kernelpick.core.values import Candidate
+from kernelpick.tuner.effort import EFFORT
 
-ROUNDS = 25
-MARGIN = 0.015
-_STANDARD_ERRORS = 3
-_TRIMMED = 0.2
+Final = Mapping[Candidate, Sequence[float]]
 
-Heat = Mapping[Candidate, Sequence[float]]
+
+class Claim(NamedTuple):
+    """A candidate may take a size, at this `loss` to the best. A range needs a size that it has `earned`."""
+
+    loss: float
+    earned: bool
 
 
 def lead(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
     """How much faster `ours` is, as a log ratio, and that figure's standard error. Outliers are trimmed (Yuen)."""
     gains = sorted(math.log(b / a) for a, b in zip(ours, theirs, strict=True))
-    cut = int(_TRIMMED * len(gains))
+    cut = int(EFFORT.trimmed * len(gains))
     kept = gains[cut : len(gains) - cut]
     if len(kept) < 2:
         return kept[0], math.inf
@@ -28,16 +32,45 @@ def lead(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
     return statistics.fmean(kept), error
 
 
-def beats(ours: Sequence[float], theirs: Sequence[float], margin: float = MARGIN) -> bool:
+def beats(ours: Sequence[float], theirs: Sequence[float], margin: float) -> bool:
     """Whether `ours` is faster by the margin even with the noise counted against it."""
     gain, error = lead(ours, theirs)
-    return gain - _STANDARD_ERRORS * error > math.log1p(margin)
+    return gain - EFFORT.standard_errors * error > math.log1p(margin)
 
 
-def acceptable(heat: Heat, holder: Candidate | None, margin: float = MARGIN) -> list[Candidate]:
-    """Who may take the size, fastest first: the holder unless beaten, else those that beat it and tie the best."""
-    pace = [statistics.geometric_mean(samples) for samples in zip(*heat.values(), strict=True)]
-    ranked = sorted(heat, key=lambda candidate: (-lead(heat[candidate], pace)[0], str(candidate)))
-    if holder is not None and holder in heat:
-        ranked = [candidate for candidate in ranked if beats(heat[candidate], heat[holder], margin)] or [holder]
-    return [candidate for candidate in ranked if lead(heat[ranked[0]], heat[candidate])[0] <= math.log1p(margin)]
+def weight_of_gains(latency_us: float) -> float:
+    return min(1.0, latency_us / EFFORT.least_us)
+
+
+def claims(
+    final: Final,
+    standing: Sequence[Candidate],
+    protected: Collection[Candidate] = (),
+    incumbent: Candidate | None = None,
+    is_tuned: bool = True,
+) -> dict[Candidate, Claim]:
+    """Those that may take the size, fastest first. At least one has earned it.
+
+    The first of `standing` holds the size. It has earned it, as has whoever beats it. No one may take it who is
+    beaten by one of `protected`, or who does not beat the `incumbent`.
+    """
+    if incumbent:
+        final = {c: own for c, own in final.items() if c == incumbent or beats(own, final[incumbent], EFFORT.margin)}
+    pace = [statistics.geometric_mean(samples) for samples in zip(*final.values(), strict=True)]
+    ranked = sorted(final, key=lambda candidate: (-lead(final[candidate], pace)[0], str(candidate)))
+    weight = weight_of_gains(statistics.median(final[ranked[0]]))
+    margin, slack = (EFFORT.margin, EFFORT.slack) if is_tuned else (EFFORT.probe_margin, EFFORT.probe_slack)
+
+    def is_ahead(ours: Candidate, theirs: Candidate) -> bool:
+        return beats(final[ours], final[theirs], margin / weight)
+
+    holder = next((candidate for candidate in standing if candidate in final), None)
+    ranked = [c for c in ranked if not any(is_ahead(p, c) for p in protected if p in final)] or ranked
+    earned = [c for c in ranked if holder in (None, c) or is_ahead(c, holder or c)] or ranked[:1]
+    losses = {c: weight * max(0.0, lead(final[ranked[0]], final[c])[0]) for c in ranked}
+    return {
+        # The holder wins an exact tie, so that a second run changes nothing.
+        candidate: Claim(loss + 1e-6 * (candidate != holder), candidate in earned)
+        for candidate, loss in losses.items()
+        if loss <= math.log1p(slack) or candidate == earned[0]
+    }

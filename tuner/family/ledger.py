@@ -6,43 +6,81 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
+from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.trial import UNSAFE, Build, Trial
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.spec.op import OpSpec
-from kernelpick.core.values import Candidate
+from kernelpick.core.spec.rules import parse_rule
+from kernelpick.core.values import Candidate, content_hash
 from kernelpick.store import Store
-from kernelpick.tuner.family.judge import Heat
+from kernelpick.tuner.campaign.plan import FamilyPlan, parts_of
+from kernelpick.tuner.child.machine import Machine
+from kernelpick.tuner.family.judge import Final
 
+INTERPRETED = "interpreted"
 _writer = ThreadPoolExecutor(1, "kernelpick-write")
 
 
+def timing_of(plan: FamilyPlan, machine: Machine, served: Snapshot) -> str:
+    """The conditions under which the family's trials compare: the mode, and what its parts run."""
+    scope, parts = {**machine.target.facts, **plan.family}, parts_of(plan.spec, machine.ops)
+    variants = plan.spec.variants.values()
+    if machine.interpreted and any(v.compiles and parse_rule(v.supports).may_hold(scope) for v in variants):
+        return INTERPRETED
+    if not parts:
+        return machine.timing
+    own = [p for p in served.promotions if p.subject.op in parts and p.subject.target.arch == machine.target.arch]
+    winners = [[str(p.subject), [[str(w), w.source] for w in p.winners], str(p.barred)] for p in own]
+    specs = [machine.ops[name].to_dict() for name in sorted(parts & machine.ops.keys())]
+    return f"{machine.timing}, parts {content_hash([specs, sorted(winners)])[:12]}"
+
+
 class Ledger:
-    """Holds only what still applies: results for the variants' present source, in the present timing mode.
+    """Holds only what still applies: results for the variants' present source, under the present `timing`.
 
     A candidate that failed at any size is out for the whole family. With `retry_failed`, earlier failures are
-    forgotten, except wrong results.
+    forgotten, except wrong results. An incumbent's always are, since nothing can win without it.
     """
 
     def __init__(self, store: Store | None, subject: Subject, spec: OpSpec, timing: str, retry_failed: bool) -> None:
-        self.subject, self.spec = subject, spec
+        self.subject, self.spec, self.timing = subject, spec, timing
         self.campaign = 0
         self.timed: dict[int, dict[Candidate, Trial]] = defaultdict(dict)
         self.failures: dict[Candidate, Trial] = {}
         self.builds: dict[Candidate, Build] = {}
         self.counts: Counter[str] = Counter()
-        self._heats: dict[int, dict[str, dict[Candidate, Trial]]] = defaultdict(dict)
-        self._store = store
+        self._finals: dict[int, dict[str, dict[Candidate, Trial]]] = defaultdict(dict)
+        self._store, self._retry_failed = store, retry_failed
         self._writing: Future[None] | None = None
         for build in store.builds(subject) if store else ():
             # A timeout may say more of a busy screening machine than of the candidate. One in `tune` is also a trial.
             forgiven = build.status == "timeout" or (retry_failed and build.status != "ok")
             if self._is_current(build) and not forgiven:
                 self.builds[build.candidate] = build
-        for trial in store.trials(subject) if store else ():
-            forgiven = retry_failed and trial.status not in ("ok", "incorrect")
-            if self._is_current(trial) and trial.timing == timing and not forgiven:
+        self.read_trials(timing)
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.timing == INTERPRETED
+
+    def read_trials(self, timing: str) -> None:
+        """Takes in what other campaigns have stored meanwhile. A failure that is known stays known."""
+        self.flush()
+        known = dict(self.failures) if timing == self.timing else {}
+        self.timing = timing
+        for table in (self.timed, self.failures, self._finals):
+            table.clear()
+        for trial in self._store.trials(self.subject) if self._store else ():
+            again = self._retry_failed or trial.candidate.variant == self.spec.incumbent
+            if (
+                self._is_current(trial)
+                and trial.timing == timing
+                and (not again or trial.status in ("ok", "incorrect"))
+            ):
                 self._note(trial)
+        self.failures |= known
 
     def _is_current(self, result: Build | Trial) -> bool:
         variant = self.spec.variants.get(result.candidate.variant)
@@ -59,12 +97,13 @@ class Ledger:
         if trial.candidate in self.failures and self.failures[trial.candidate].status != "incorrect":
             del self.failures[trial.candidate]  # It was tried again, and passed.
         if trial.stage == "final":
-            self._heats[trial.tokens].setdefault(trial.heat, {})[trial.candidate] = trial
+            self._finals[trial.tokens].setdefault(trial.heat, {})[trial.candidate] = trial
         else:
             self.timed[trial.tokens][trial.candidate] = trial
 
     def record(self, trials: Sequence[Trial]) -> None:
         assert self._store
+        trials = [replace(trial, timing=self.timing) for trial in trials]
         self._write(self._store.add_trials, self.campaign, self.subject, trials)
         for trial in trials:
             self._note(trial)
@@ -99,9 +138,9 @@ class Ledger:
             default=math.inf,
         )
 
-    def heat_with(self, tokens: int, candidates: Sequence[Candidate], rounds: int) -> Heat | None:
-        """The latest heat at this size that had all these candidates and at least as many rounds."""
-        for trials in reversed(self._heats[tokens].values()):
+    def final_with(self, tokens: int, candidates: Sequence[Candidate], rounds: int) -> Final | None:
+        """The latest final at this size that had all these candidates and at least as many rounds."""
+        for trials in reversed(self._finals[tokens].values()):
             if all(c in trials and len(trials[c].samples_us) >= rounds for c in candidates):
                 return {c: trials[c].samples_us for c in candidates}
         return None

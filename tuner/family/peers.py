@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -51,9 +50,8 @@ class Peers:
 
     def __init__(self, plan: FamilyPlan, spec: OpSpec, ledger: Ledger) -> None:
         self._plan, self._spec, self._ledger = plan, spec, ledger
-        self.out: set[str] = set()
-        for name in spec.missing():
-            self._leave_out(name)
+        self.out = set(spec.missing())
+        self.forget_left_out()
         # One that is a default is timed as such, and nothing could be tuned without it.
         defaults = {default.variant for default in spec.defaults}
         self._names = [name for name in plan.variants if spec.variants[name].needs and name not in defaults]
@@ -80,9 +78,10 @@ class Peers:
         space = self._spec.variants[name].space(self._ledger.subject.target)
         return {p: [v for v in values if v in self._plan.narrowed.get(p, values)] for p, values in space.items()}
 
-    def first_trial(self, candidate: Candidate, run: Callable[[float], Trial], deadline: float) -> Trial | None:
+    def first_trial(
+        self, candidate: Candidate, run: Callable[[float], Trial], now: float, deadline: float
+    ) -> Trial | None:
         """`run` with an earlier deadline, so that a long build leaves time for the others. None if it took longer."""
-        now = time.monotonic()
         allowed_s = min(deadline - now, max(_LEAST_FIRST_CALL_S, (deadline - now) / 2))
         try:
             trial = run(now + allowed_s)
@@ -99,13 +98,13 @@ class Peers:
             self._drop(candidate, trial.detail)
         return trial
 
-    def _leave_out(self, name: str) -> None:
-        self.out.add(name)
-        # Its times from an earlier run would set a mark that keeps the others out of the finals.
+    def forget_left_out(self) -> None:
+        """Their times from an earlier run would set a mark that keeps the others out of the finals."""
         for timed in self._ledger.timed.values():
-            for candidate in [candidate for candidate in timed if candidate.variant == name]:
+            for candidate in [candidate for candidate in timed if candidate.variant in self.out]:
                 del timed[candidate]
 
     def _drop(self, candidate: Candidate, why: str) -> None:
-        self._leave_out(candidate.variant)
+        self.out.add(candidate.variant)
+        self.forget_left_out()
         _log.warning("%s: no winner is timed against %s (%s)", self._plan, candidate.variant, why)

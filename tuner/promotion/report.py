@@ -14,12 +14,12 @@ from kernelpick.core.spec.checks import AGAINST_DEFAULT, check_of
 
 if TYPE_CHECKING:
     from kernelpick.tuner.family.bench import Bench
-    from kernelpick.tuner.family.judge import Heat
+    from kernelpick.tuner.family.judge import Final
 
 
 @dataclass(frozen=True)
 class SizeResult:
-    """`outcome` is `promoted`, `kept` (the incumbent was not beaten), or why the size has no winner."""
+    """`outcome` is `promoted`, `kept` (what was served still is), `rehearsed`, or why the size has no winner."""
 
     tokens: int
     outcome: str
@@ -39,7 +39,7 @@ class FamilyResult:
 
     `weight_bytes` and `floor_us` are those of the smallest size. `checked_against` is `reference`, or `default` for
     a decorated kernel that has none. `baseline` is what speed-ups are over: `PyTorch`, such a kernel's `default`,
-    or the variant of an op's last default where that runs Triton kernels.
+    the op's incumbent, or the variant of its last default where that runs Triton kernels.
     """
 
     op: str
@@ -89,10 +89,10 @@ class TuneReport:
         return asdict(self)
 
 
-_OTHER_OPS = "stages"  # This variant compiles nothing itself, and calls ops that do.
+REHEARSED = "rehearsed in Triton's interpreter, and not promoted"
 
 
-def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Winner]) -> FamilyResult:
+def family_result(bench: Bench, finals: Mapping[int, Final], winners: Sequence[Winner]) -> FamilyResult:
     weight_bytes, floor_us = bench.floors.get(bench.plan.sizes[0], (0, None))
     by_cause: dict[str, list[Trial]] = defaultdict(list)
     for failure in bench.ledger.failures.values():
@@ -124,27 +124,29 @@ def family_result(bench: Bench, finals: Mapping[int, Heat], winners: Sequence[Wi
 def _baseline_name(bench: Bench, tokens: int) -> str:
     if check_of(bench.plan.spec):
         return "default"
+    if bench.incumbent:
+        return bench.incumbent.variant
     variant = bench.plan.spec.variants[bench.defaults(tokens)[-1].variant]
-    return variant.name if variant.compiles or variant.name == _OTHER_OPS else "PyTorch"
+    return variant.name if variant.compiles or bench.plan.spec.parts else "PyTorch"
 
 
-def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner]) -> SizeResult:
+def _size_result(bench: Bench, tokens: int, final: Final, winners: Sequence[Winner]) -> SizeResult:
     winner = next((winner for winner in winners if tokens in winner.latency_us), None)
+    if cause := bench.obstacle or (winner is None and bench.skipped.get(tokens)):
+        return SizeResult(tokens, cause)
     if winner is None:
         all_failed = not bench.ledger.latencies_us(tokens) and all(
             c in bench.ledger.failures for c in bench.standing(tokens)
         )
-        return SizeResult(
-            tokens, bench.skipped.get(tokens) or ("every candidate failed" if all_failed else OUT_OF_BUDGET)
-        )
+        return SizeResult(tokens, "every candidate failed" if all_failed else OUT_OF_BUDGET)
     candidate, latency_us = winner.candidate, winner.latency_us[tokens]
     result: dict[str, Any] = {"variant": candidate.variant, "config": dict(candidate.config), "latency_us": latency_us}
-    if candidate in heat:
-        low, middle, high = statistics.quantiles(heat[candidate], n=4)
+    if candidate in final:
+        low, middle, high = statistics.quantiles(final[candidate], n=4)
         result["spread"] = round((high - low) / middle, 4)
     baseline = bench.defaults(tokens)[-1]
     baseline_us = (
-        statistics.median(heat[baseline]) if baseline in heat else bench.ledger.latencies_us(tokens).get(baseline)
+        statistics.median(final[baseline]) if baseline in final else bench.ledger.latencies_us(tokens).get(baseline)
     )
     if baseline_us:
         result["speedup"] = round(baseline_us / latency_us, 3)
@@ -153,4 +155,5 @@ def _size_result(bench: Bench, tokens: int, heat: Heat, winners: Sequence[Winner
         result["spills"] = build.resources.get("spills")
     if floor_us := bench.floors.get(tokens, (0, None))[1]:
         result["floor_share"] = round(floor_us / latency_us, 3)
-    return SizeResult(tokens, "kept" if candidate == bench.incumbent(tokens) else "promoted", **result)
+    outcome = "kept" if candidate == bench.holder(tokens) else "promoted"
+    return SizeResult(tokens, REHEARSED if bench.ledger.is_rehearsal else outcome, **result)

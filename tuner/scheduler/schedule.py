@@ -9,27 +9,24 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from kernelpick.core.snapshot.document import Snapshot
-from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
+from kernelpick.core.snapshot.winners import Subject, Winner
 from kernelpick.core.values import spell
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.definition import Campaign
-from kernelpick.tuner.campaign.plan import FamilyPlan
+from kernelpick.tuner.campaign.plan import FamilyPlan, parts_of
 from kernelpick.tuner.child.machine import Machine
+from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.executors.process import Halted, WorkerLost
 from kernelpick.tuner.executors.workers import Fleet, Worker, together
 from kernelpick.tuner.family.bench import Bench
-from kernelpick.tuner.family.ledger import Ledger
+from kernelpick.tuner.family.ledger import Ledger, timing_of
 from kernelpick.tuner.promotion.report import FamilyResult, family_result
-from kernelpick.tuner.scheduler.stakes import ScratchLedger, Times, stakes, time_incumbents
-from kernelpick.tuner.search.loop import shares
+from kernelpick.tuner.scheduler.stakes import ScratchLedger, Times, stakes, time_holders
+from kernelpick.tuner.scheduler.turn import Slot
+from kernelpick.tuner.search.loop import FamilySearch, shares
 
-TuneFamily = Callable[[Bench, Campaign, Store, Snapshot, float, float], FamilyResult]
-
-# Past the budget, the finals of what was already searched get this long, so that the search is not wasted.
-GRACE_S = 3.0
-# A family is not started with less, unless it is the last of the budget. Better a few tuned than all rushed.
-_LEAST_SLOT_S = 5.0
-_STAKES_UNTIL = 0.2
+TuneFamily = Callable[[Bench, Campaign, Store, Slot], FamilyResult]
+_WAVES_AHEAD = 2
 
 
 class _Turn(NamedTuple):
@@ -39,7 +36,10 @@ class _Turn(NamedTuple):
 
 
 class Schedule:
-    """A family stays on one device, unless that is lost. `results` are by the family's place in `plans`."""
+    """A family stays on one device, unless that is lost. `results` are by the family's place in `plans`.
+
+    A whole, the family of an op with parts, goes as soon as those of its parts are done, in time that is kept for it.
+    """
 
     def __init__(
         self,
@@ -58,7 +58,13 @@ class Schedule:
         self._campaign, self._plans, self._fleet = campaign, plans, fleet
         self._store, self._served, self._tick, self._retry_failed = store, served, tick, retry_failed
         self._benches: dict[tuple[Ledger, Worker], Bench] = {}
+        self._searches: dict[Bench, FamilySearch] = {}
         self._last_loss = ""
+        self._parts = [parts_of(plan.spec, machine.ops) for plan in plans]
+        wholes = sum(map(bool, self._parts))
+        kept_s = min(EFFORT.kept_for_whole_s, EFFORT.kept_for_wholes * campaign.budget_s / max(1, wholes))
+        self._kept_s = [kept_s if parts else 0.0 for parts in self._parts]
+        self._earlier_first_calls_s = {worker: worker.runner.first_calls_s for worker in self._workers}
         specs = {plan.spec.name: plan.spec for plan in plans}.values()
         families = [{"op": plan.spec.name, "family": dict(plan.family), "tokens": plan.sizes} for plan in plans]
         definition = campaign.model_dump() | {"families": families}
@@ -68,8 +74,8 @@ class Schedule:
         """Returns early if the last worker is lost, so that other targets go on. `finish` then raises."""
         self.ledgers = [self._ledger(Ledger, plan) for plan in self._plans]
         for plan, ledger in zip(self._plans, self.ledgers, strict=True):
-            _include_earlier_sizes(plan, self._store.promotion(ledger.subject))
-        times = self._times(start + _STAKES_UNTIL * self._campaign.budget_s)
+            plan.include_sizes(self._store.promotion(ledger.subject))
+        times = self._times(EFFORT.stakes_until * self._campaign.budget_s)
         with ThreadPoolExecutor(len(self._workers) or 1, "kernelpick-family") as threads:
             try:
                 self._deal(times, start + self._campaign.budget_s, tune_family, threads)
@@ -102,7 +108,7 @@ class Schedule:
 
     def _ledger(self, kind: type[Ledger], plan: FamilyPlan) -> Ledger:
         subject = Subject(plan.spec.name, plan.family, self.machine.target, self.machine.toolchain)
-        ledger = kind(self._store, subject, plan.spec, self.machine.timing, self._retry_failed)
+        ledger = kind(self._store, subject, plan.spec, timing_of(plan, self.machine, self._served), self._retry_failed)
         ledger.campaign = self._run
         return ledger
 
@@ -120,19 +126,20 @@ class Schedule:
         self._last_loss = f"{worker.name}: {error}"
         self._fleet.lose(worker, error)
 
-    def _times(self, deadline: float) -> list[Times]:
-        workers, count = self._workers, len(self._plans)
-        times: list[Times] = [{}] * count
-        if count <= len(workers):  # All start at once, with the whole budget.
+    def _times(self, allowed_s: float) -> list[Times]:
+        workers, timed = self._workers, [index for index, parts in enumerate(self._parts) if not parts]
+        times: list[Times] = [{}] * len(self._plans)
+        if len(timed) <= len(workers):  # All start at once, with the whole budget.
             return times
 
         def time_some(place: int, worker: Worker) -> None:
-            own = slice(place, None, len(workers))
-            plans = self._plans[own]
-            ledgers = self.ledgers if len(workers) == 1 else [self._ledger(ScratchLedger, plan) for plan in plans]
+            benches = {}
+            for index in timed[place :: len(workers)]:
+                ledger = self.ledgers[index] if len(workers) == 1 else self._ledger(ScratchLedger, self._plans[index])
+                benches[index] = self._bench(self._plans[index], ledger, worker)
             try:
-                benches = [self._bench(plan, ledger, worker) for plan, ledger in zip(plans, ledgers, strict=True)]
-                times[own] = time_incumbents(benches, deadline)
+                for index, own in zip(benches, time_holders(list(benches.values()), allowed_s), strict=True):
+                    times[index] = own
             except WorkerLost as error:
                 self._lose(worker, error)
 
@@ -140,12 +147,11 @@ class Schedule:
         return times
 
     def _deal(self, times: Sequence[Times], end: float, tune_family: TuneFamily, threads: ThreadPoolExecutor) -> None:
-        share = shares(stakes(self._plans, times))
+        at_stake = stakes(self._plans, times)
+        ordinary = [index for index, parts in enumerate(self._parts) if not parts]
+        share = dict(zip(ordinary, shares([at_stake[index] for index in ordinary]), strict=True))
         # A family that could not even be timed goes last, since it may take all that is left.
-        place = [
-            (not any(own.values()), -part, index) for index, (own, part) in enumerate(zip(times, share, strict=True))
-        ]
-        waiting = set(range(len(self._plans)))
+        waiting = sorted(range(len(self._plans)), key=lambda i: (i in share, not times[i], -share.get(i, 0), i))
         running: dict[Future[FamilyResult], _Turn] = {}
         while running or (waiting and self._workers):
             if self._fleet.halted.is_set():
@@ -153,25 +159,30 @@ class Schedule:
             free = [worker for worker in self._workers if all(turn.worker is not worker for turn in running.values())]
             for worker in free[: len(waiting)]:
                 worker.builder.set_busy(True)  # All before any starts, so that each sees its true share of the cores.
-            while waiting and free:
-                index, now = min(waiting, key=place.__getitem__), time.monotonic()
-                bench = self._bench(self._plans[index], self.ledgers[index], free[0])
-                if now < end or not (self.results or running):
-                    # The device time that is not yet promised, shared among the families that wait.
-                    spare_s = len(free) * (end - now) + sum(end - max(now, turn.until) for turn in running.values())
-                    slot_s = min(end - now, max(_LEAST_SLOT_S, spare_s * share[index] / sum(share[i] for i in waiting)))
-                    worker = free.pop(0)
-                    arguments = (
-                        self._campaign,
-                        self._store,
-                        self._served,
-                        slot_s,
-                        end + GRACE_S + worker.runner.restart_s,
-                    )
-                    running[threads.submit(tune_family, bench, *arguments)] = _Turn(index, worker, now + slot_s)
-                else:
-                    self.results[index] = family_result(bench, {}, self._earlier_winners(bench))
+            while free and (ready := self._ready(waiting, [turn.family for turn in running.values()])):
+                index, now, worker = ready[0], time.monotonic(), free[0]
+                bench = self._bench(self._plans[index], self.ledgers[index], worker)
+                # First calls are paid for by all the families that are left, but cost none its turn.
+                late_s = worker.runner.first_calls_s - self._earlier_first_calls_s[worker]
+                left_s, kept_s = end + late_s - now, self._kept_s[index]
+                # The device time that is not yet promised, shared among the families that wait.
+                spare_s = len(free) * (end - now) + sum(end - max(now, turn.until) for turn in running.values())
+                spare_s -= sum(self._kept_s[i] for i in waiting)
+                shared = sum(share.get(i, 0) for i in waiting)
                 waiting.remove(index)
+                if left_s + kept_s <= 0 and (self.results or running):
+                    self.results[index] = family_result(bench, {}, self._earlier_winners(bench))
+                    continue
+                if kept_s:
+                    length_s = kept_s + (0 if shared else min(end - now - kept_s, spare_s / (1 + len(waiting))))
+                    length_s = max(kept_s, length_s)
+                else:
+                    length_s = min(left_s, max(EFFORT.least_slot_s, spare_s * share[index] / shared))
+                most_s = max(end - now, length_s) + EFFORT.grace_s + worker.runner.restart_s
+                ahead = functools.partial(self._compile_ahead, self._ready(waiting, []), worker)
+                slot = Slot(length_s, most_s, end, self._searches.pop(bench, None), ahead)
+                future = threads.submit(tune_family, bench, self._campaign, self._store, slot)
+                running[future] = _Turn(index, free.pop(0), now + length_s)
             for worker in free:
                 worker.builder.set_busy(False)
             for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -182,12 +193,19 @@ class Schedule:
                 except WorkerLost as error:
                     self._lose(worker, error)
                     worker.builder.cancel()
-                    waiting.add(index)  # Its ledger goes with it, so only the measurement under way is done again.
+                    waiting.insert(
+                        0, index
+                    )  # Its ledger goes with it, so only the measurement under way is done again.
 
+    def _ready(self, waiting: Sequence[int], running: Sequence[int]) -> list[int]:
+        unfinished = {self._plans[index].spec.name for index in (*waiting, *running)}
+        return [index for index in waiting if not self._parts[index] & unfinished]
 
-def _include_earlier_sizes(plan: FamilyPlan, promotion: Promotion | None) -> None:
-    """Sizes tuned before stay tuned. Their trials are in the store, so they cost only what is new."""
-    least = min(plan.weights.values())
-    for winner in promotion.winners if promotion else ():
-        for tokens in winner.latency_us:
-            plan.weights.setdefault(tokens, least)
+    def _compile_ahead(self, coming: Sequence[int], worker: Worker) -> None:
+        """The cores would stand idle during a family's finals. With several devices, the others use them."""
+        if coming and not self._parts[index := coming[0]] and self._workers == [worker]:
+            bench = self._bench(self._plans[index], self.ledgers[index], worker)
+            if bench.sizes:
+                bench.catch_up(self._store)
+                self._searches[bench] = FamilySearch(bench, self._campaign, self._store, bench.sizes)
+                self._searches[bench].compile_ahead(_WAVES_AHEAD)

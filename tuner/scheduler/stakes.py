@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from kernelpick.tuner.campaign.plan import FamilyPlan
 from kernelpick.tuner.executors.process import OutOfTime
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.family.ledger import Ledger
 
-Times = Mapping[int, float | None]
+Times = Mapping[int, float]
 
 
 class ScratchLedger(Ledger):
@@ -20,28 +22,33 @@ class ScratchLedger(Ledger):
         pass
 
 
-def time_incumbents(benches: Sequence[Bench], deadline: float) -> list[Times]:
-    """For each bench, the incumbent's time at each size, as far as the deadline allows."""
-    incumbents = [(bench, tokens, bench.incumbent(tokens)) for bench in benches for tokens in bench.sizes]
-    incumbents.sort(key=lambda each: each[1])  # So that one family's largest sizes do not take all the time.
-    for bench, tokens, candidate in incumbents:
+def time_holders(benches: Sequence[Bench], allowed_s: float) -> list[Times]:
+    """For each bench of one device, the holder's time at its least, middle and greatest size, as time allows."""
+    ends = [
+        (bench, bench.sizes[(len(bench.sizes) - 1) * half // 2])
+        for half in range(3)
+        for bench in benches
+        if bench.sizes
+    ]
+    holders = [(bench, tokens, bench.holder(tokens)) for bench, tokens in dict.fromkeys(ends)]
+    for bench, tokens, candidate in holders:
+        bench.deadline = bench.now() + allowed_s
         if candidate not in bench.ledger.timed[tokens]:
             bench.build(candidate, [tokens])
-    with contextlib.suppress(OutOfTime):
-        for bench, tokens, candidate in incumbents:
-            bench.deadline = deadline
+    times: dict[Bench, dict[int, float]] = {bench: {} for bench in benches}
+    for bench, tokens, candidate in holders:
+        with contextlib.suppress(OutOfTime):
             bench.measure(candidate, [tokens])
-    times: dict[Bench, dict[int, float | None]] = {bench: {} for bench in benches}
-    for bench, tokens, candidate in incumbents:
-        times[bench][tokens] = bench.ledger.latencies_us(tokens).get(candidate)
+        if latency_us := bench.ledger.latencies_us(tokens).get(candidate):
+            times[bench][tokens] = latency_us
     return list(times.values())
 
 
 def stakes(plans: Sequence[FamilyPlan], times: Sequence[Times]) -> list[float]:
-    """An unknown time counts as the mean of the known ones."""
-    known = [us for own in times for us in own.values() if us] or [1.0]
-    mean_us = sum(known) / len(known)
-    return [
-        sum(weight * (own.get(tokens) or mean_us) for tokens, weight in plan.weights.items())
-        for plan, own in zip(plans, times, strict=True)
-    ]
+    """A time lies between those of its family that are known. With none, it counts as the mean of the others'."""
+    known = [us for own in times for us in own.values()] or [1.0]
+    found = []
+    for plan, own in zip(plans, times, strict=True):
+        sizes, latencies_us = zip(*sorted(own.items() or [(1, sum(known) / len(known))]), strict=True)
+        found.append(float(np.interp(list(plan.weights), sizes, latencies_us) @ list(plan.weights.values())))
+    return found

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import time
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 from kernelpick.core.snapshot.trial import Build
 from kernelpick.core.values import Candidate
+from kernelpick.store import Store
 from kernelpick.tuner.campaign.definition import Campaign
+from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.family.bench import Bench
+from kernelpick.tuner.search.hints import gather_hints
 from kernelpick.tuner.search.proposer import Proposer
-from kernelpick.tuner.search.space import FamilySpace
-from kernelpick.tuner.search.surrogate import Hint
-
-# A size with no more candidates than this is measured whole, whatever the patience.
-SMALL_SPACE = 64
-GAIN = 0.02
-# The default patience is a tenth of a size's candidates, within these. Each size also hears of the others' proposals.
-LEAST_PATIENCE, MOST_PATIENCE = 12, 32
-IN_THE_RUNNING = 2.0
-LEADERS = 2
+from kernelpick.tuner.search.space import FamilySpace, warn_if_empty
 
 
 def shares(stakes: Sequence[float]) -> list[float]:
@@ -48,23 +40,21 @@ class _Size:
     def hear(self, variant: str, latency_us: float | None, was_own: bool) -> None:
         """A variant that is catching up keeps the search going, as one that takes the lead does."""
         self.fruitless += was_own
-        if latency_us is not None and latency_us < self.marks_us.get(variant, math.inf) * (1 - GAIN):
+        if latency_us is not None and latency_us < self.marks_us.get(variant, math.inf) * (1 - EFFORT.gain):
             self.marks_us[variant] = latency_us
-            if latency_us < IN_THE_RUNNING * self.best_us:
+            if latency_us < EFFORT.in_the_running * self.best_us:
                 self.fruitless = 0
 
 
-class Search:
+class FamilySearch:
     """Each size has its own Optuna study, and all of them hear of every candidate."""
 
-    def __init__(
-        self,
-        bench: Bench,
-        campaign: Campaign,
-        hints: Mapping[int, Sequence[Hint]],
-        space: FamilySpace,
-        sizes: Sequence[int],
-    ) -> None:
+    def __init__(self, bench: Bench, campaign: Campaign, store: Store, sizes: Sequence[int]) -> None:
+        space = FamilySpace(bench.plan, bench.target, campaign.seed)
+        warn_if_empty(bench.plan, space, bench.target)
+        hints = (
+            gather_hints(bench.plan, bench.ledger.subject, space, store, bench.served) if campaign.warm_start else {}
+        )
         self._bench, self._ledger, self._space = bench, bench.ledger, space
         self._patience = campaign.patience
         self._sizes = [
@@ -76,6 +66,8 @@ class Search:
         self._told: set[tuple[Candidate, int]] = set()
         # Known from `screen` to spill. They are measured only at a size that has nothing else left.
         self._spilling: list[Candidate] = []
+        compiles = any(bench.plan.spec.variants[name].compiles for name in space.axes["variant"])
+        self._compiles = compiles and bench.target.backend != "cpu"
         self._resume()
         self._seeds = deque(self._owed())
 
@@ -119,14 +111,16 @@ class Search:
                         owed.append(self._space.candidate(row))
         return list(dict.fromkeys(owed))
 
+    def compile_ahead(self, waves: int = 1) -> None:
+        width = waves * self._bench.builder.workers + 2 if self._compiles else 1
+        while len(self._in_flight) < width and self._propose():
+            pass
+
     def run(self, until: float) -> None:
-        """Searches until every size is settled or exhausted, or until the time `until`."""
-        compiles = any(self._bench.plan.spec.variants[name].compiles for name in self._space.axes["variant"])
-        width = self._bench.builder.workers + 2 if compiles and self._bench.target.backend != "cpu" else 1
+        """Searches until every size is settled or exhausted, or until that moment on the bench's clock."""
         covered = False
-        while time.monotonic() < until:
-            while len(self._in_flight) < width and self._propose():
-                pass
+        while self._bench.now() < until and not self._bench.obstacle:
+            self.compile_ahead()
             if not self._in_flight:
                 if covered:
                     return
@@ -134,7 +128,7 @@ class Search:
                 continue
             if not any(future.done() for future, _ in self._in_flight.values()):
                 self._bench.measure_floors()  # The device would stand idle while the first candidates compile.
-            wait([future for future, _ in self._in_flight.values()], max(0, until - time.monotonic()), FIRST_COMPLETED)
+            wait([future for future, _ in self._in_flight.values()], max(0, until - self._bench.now()), FIRST_COMPLETED)
             if ready := next((c for c, (future, _) in self._in_flight.items() if future.done()), None):
                 self._measure(ready)
 
@@ -142,18 +136,24 @@ class Search:
         """The untried neighbours of each size's leaders. A smooth model can settle one step short of a narrow peak."""
         found: list[Candidate] = []
         for size in self._sizes if self._patience is None else ():
-            space = size.proposer.space
-            rows = (row for c in self._ledger.latencies_us(size.tokens) if (row := self._space.row(c)) in space.index)
-            steps = (step for row in itertools.islice(rows, LEADERS) for step in space.steps_from(row))
+            steps = (step for c in self._leaders(size) for step in size.proposer.space.steps_from(self._space.row(c)))
             found += (self._space.candidate(step) for step in steps if size.proposer.is_free(step))
         return list(dict.fromkeys(found))
+
+    def _leaders(self, size: _Size) -> list[Candidate]:
+        """The fastest that have parameters, twice as many if a library is just ahead; and each near variant's."""
+        times = self._ledger.latencies_us(size.tokens)
+        own = [c for c in times if c.config and self._space.row(c) in size.proposer.space.index]
+        near = [c for c in own if times[c] <= EFFORT.within_reach * self._ledger.best_us(size.tokens)]
+        count = EFFORT.leaders * (2 if near and not next(iter(times)).config else 1)
+        return list(dict.fromkeys([*own[:count], *{c.variant: c for c in reversed(near)}.values()]))
 
     def _is_settled(self, size: _Size, under_way: int = 0) -> bool:
         if not size.proposer.remaining or size.tokens in self._bench.skipped:
             return True
         candidates = len(size.proposer.space.rows)
-        patience = self._patience or min(max(candidates // 10, LEAST_PATIENCE), MOST_PATIENCE)
-        return candidates > SMALL_SPACE and size.fruitless + under_way >= patience
+        patience = self._patience or min(max(candidates // 10, EFFORT.patience[0]), EFFORT.patience[1])
+        return candidates > EFFORT.small_space and size.fruitless + under_way >= patience
 
     def _propose(self) -> bool:
         while self._seeds:
@@ -228,7 +228,8 @@ class Search:
                 latency_us,
                 trial is not None and trial.stage == "search" and trial.tokens == size.tokens,
             )
-            if failure and failure.status == "duplicate":
+            # A library has no neighbours. If it leads, the sampler must still improve on the best that has.
+            if not candidate.config or (failure and failure.status == "duplicate"):
                 size.proposer.reserve(row)
             else:
                 size.proposer.tell(row, latency_us)

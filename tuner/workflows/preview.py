@@ -11,8 +11,8 @@ from kernelpick.core.snapshot.winners import Subject
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.definition import Campaign
 from kernelpick.tuner.campaign.plan import plan_families
-from kernelpick.tuner.executors import open_fleet
-from kernelpick.tuner.family.ledger import Ledger
+from kernelpick.tuner.executors.opening import open_fleet
+from kernelpick.tuner.family.ledger import Ledger, timing_of
 from kernelpick.tuner.family.peers import installed_only
 from kernelpick.tuner.search.hints import gather_hints
 from kernelpick.tuner.search.space import FamilySpace, warn_if_empty
@@ -34,7 +34,7 @@ def preview(
         served = store.compose() if store else shipped()
         for machine, plan in plans:
             subject = Subject(plan.spec.name, plan.family, machine.target, machine.toolchain)
-            ledger = Ledger(store, subject, plan.spec, machine.timing, retry_failed)
+            ledger = Ledger(store, subject, plan.spec, timing_of(plan, machine, served), retry_failed)
             space = FamilySpace(plan, machine.target, campaign.seed)
             warn_if_empty(plan, space, machine.target)
             out = {*ledger.failures, *(candidate for candidate, build in ledger.builds.items() if build.status != "ok")}

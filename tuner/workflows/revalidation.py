@@ -20,16 +20,17 @@ from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.plan import FamilyPlan, campaign_of
 from kernelpick.tuner.child.machine import Machine
-from kernelpick.tuner.executors import Fleet, open_fleet
+from kernelpick.tuner.effort import EFFORT
+from kernelpick.tuner.executors.opening import open_fleet
+from kernelpick.tuner.executors.workers import Fleet
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.promotion.report import TuneReport
 from kernelpick.tuner.scheduler.turn import tune_family
-from kernelpick.tuner.workflows.tuning import Progress, run_campaign
+from kernelpick.tuner.workflows.tuning import TuneProgress, run_campaign
 
 FINALISTS = 6
 # Times from different runs were not taken side by side. On a GPU the gap between launches drifts too.
 REGRESSION, DRIFT_US = 1.05, 0.3
-_ROUNDS = 9
 _TIMEOUT_S = 60.0
 
 
@@ -66,7 +67,7 @@ def revalidate(
     devices: str | int | None = None,
     ray: str | None = None,
     publish: bool = True,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Callable[[TuneProgress], None] | None = None,
 ) -> Revalidation:
     """Renews the stale winners of the devices' own targets, shipped ones included; with `ops`, only theirs."""
     with open_fleet(modules, devices, ray, _TIMEOUT_S) as fleet:
@@ -83,7 +84,7 @@ def revalidate_on(
     budget_s: float = 600.0,
     dry_run: bool = False,
     publish: bool = True,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Callable[[TuneProgress], None] | None = None,
 ) -> Revalidation:
     skipped: list[str] = []
     found: dict[Subject, tuple[Promotion, Stale]] = {}
@@ -189,9 +190,9 @@ def _regressed(bench: Bench, old: Promotion, store: Store) -> list[int]:
 
     before, regressed = _old_times(old), []
     for tokens in bench.sizes:
-        # A quick timing is coarser than the final that gave the old time, so the best two get a heat.
-        heat = bench.heat(tokens, list(bench.ledger.latencies_us(tokens))[:2], _ROUNDS)
-        best_us = min((sorted(samples)[len(samples) // 2] for samples in heat.values()), default=None)
+        # A quick timing is coarser than the final that gave the old time, so the best two get a final.
+        final = bench.final(tokens, list(bench.ledger.latencies_us(tokens))[:2], EFFORT.probe_rounds)
+        best_us = min((sorted(samples)[len(samples) // 2] for samples in final.values()), default=None)
         if best_us is None or best_us > REGRESSION * before.get(tokens, 0) + DRIFT_US:
             regressed.append(tokens)
     return regressed

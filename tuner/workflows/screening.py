@@ -19,7 +19,9 @@ from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.plan import FamilyPlan
+from kernelpick.tuner.child.jobs import AssemblyJob, CompilableJob
 from kernelpick.tuner.executors.builder import Builder, core_count
+from kernelpick.tuner.executors.compilers import LocalCompilers
 from kernelpick.tuner.family.ledger import Ledger
 from kernelpick.tuner.search.space import MAX_ENUMERATED, FamilySpace, warn_if_empty
 
@@ -35,13 +37,19 @@ class Screener:
     ops: Mapping[str, OpSpec]
     triton: str
 
+    def assembly(self, op: str, candidate: Candidate, shapes: Sequence[Values]) -> str:
+        return self.builder.ask(AssemblyJob(op, candidate, shapes))
+
 
 @contextlib.contextmanager
 def screener(target: Target, modules: Sequence[str] = (), timeout_s: float = 120) -> Iterator[Screener]:
     if target.backend == "cpu":
         raise InputError("nothing is compiled for cpu; name a GPU target, as in gfx950, gfx942 or sm_90")
-    with contextlib.closing(Builder(modules, target, target.facts["lds_bytes"], timeout_s, core_count())) as builder:
-        yield Screener(builder, target, *builder.ask("describe"))
+    with (
+        contextlib.closing(LocalCompilers(modules, target, target.facts["lds_bytes"], core_count())) as compilers,
+        contextlib.closing(Builder(compilers, core_count(), timeout_s)) as builder,
+    ):
+        yield Screener(builder, target, *builder.ask(CompilableJob()))
 
 
 def compile_defaults(tools: Screener, spec: OpSpec) -> list[tuple[Values, Build]]:

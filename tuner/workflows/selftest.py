@@ -14,8 +14,10 @@ from kernelpick.core.spec.fields import family_of
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.tuner.campaign.plan import FamilyPlan
-from kernelpick.tuner.executors import Worker, open_fleet
+from kernelpick.tuner.child.jobs import FinalJob
+from kernelpick.tuner.executors.opening import open_fleet
 from kernelpick.tuner.executors.process import SetupError
+from kernelpick.tuner.executors.workers import Worker
 from kernelpick.tuner.family.peers import advised
 from kernelpick.tuner.search.space import FamilySpace
 
@@ -90,7 +92,7 @@ def _check(
         outcome: dict[str, Any] = {"status": build.status, "detail": build.detail}
         if build.status == "ok":
             try:
-                (trial,) = worker.runner.heat(spec.name, [candidate], shape, 0, math.inf)
+                (trial,) = worker.runner.final(FinalJob(spec.name, shape, [candidate], 0), math.inf)
                 trial = advised(trial, spec, _REMEDY)
                 outcome = {"status": trial.status, "detail": trial.detail, "errors": trial.errors}
             except SetupError as error:

@@ -23,11 +23,13 @@ from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Values, spell
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.plan import FamilyPlan, campaign_of
+from kernelpick.tuner.child.jobs import BytesJob
 from kernelpick.tuner.child.machine import Machine
-from kernelpick.tuner.executors import Fleet, open_fleet
+from kernelpick.tuner.executors.opening import open_fleet
 from kernelpick.tuner.executors.process import Child, ChildLost
+from kernelpick.tuner.executors.workers import Fleet
 from kernelpick.tuner.promotion.report import TuneReport
-from kernelpick.tuner.workflows.tuning import Progress, run_campaign
+from kernelpick.tuner.workflows.tuning import TuneProgress, run_campaign
 
 # In one round. A family's other sizes are covered by the ranges between these.
 MAX_FAMILIES = 32
@@ -39,7 +41,7 @@ WATCH_S = 5.0
 _TIMEOUT_S = 60.0
 _MAX_REMEMBERED = 200_000
 
-Sizer = Callable[[str, Values], int | None]
+CallBytes = Callable[[str, Values], int | None]
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,22 @@ class Round:
     published: str | None = None
 
 
-class Traffic:
+class MissTuner:
     """Turns misses into plans. A key that was tried or refused is not taken again by this object."""
 
-    def __init__(self, store: Store, sizer: Sizer, max_tokens: int, max_bytes: int | None) -> None:
+    def __init__(self, store: Store, sizer: CallBytes, max_tokens: int, max_bytes: int | None) -> None:
         self._store, self._sizer, self._max_tokens, self._max_bytes = store, sizer, max_tokens, max_bytes
         self._settled: set[tuple[str, str, Values, object]] = set()
         self._skipped: list[str] = []
         self._unpublished: list[tuple[Machine, str, Values]] = []
 
     def round(
-        self, fleet: Fleet, budget_s: float, dry_run: bool, publish: bool, progress: Callable[[Progress], None] | None
+        self,
+        fleet: Fleet,
+        budget_s: float,
+        dry_run: bool,
+        publish: bool,
+        progress: Callable[[TuneProgress], None] | None,
     ) -> Round:
         if len(self._settled) > _MAX_REMEMBERED:
             self._settled.clear()
@@ -187,7 +194,7 @@ def tune_from_traffic(
     devices: str | int | None = None,
     ray: str | None = None,
     publish: bool = True,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Callable[[TuneProgress], None] | None = None,
 ) -> Iterator[Round]:
     """Gives one round or, with `watch`, each round that has news, for ever. `budget_s` is for each round."""
     with (
@@ -195,7 +202,7 @@ def tune_from_traffic(
         Store(db or Settings.from_environment().db_or_default) as store,
         _sizer(modules) as sizer,
     ):
-        traffic = Traffic(store, sizer, max_tokens, max_bytes)
+        traffic = MissTuner(store, sizer, max_tokens, max_bytes)
         while True:
             result = traffic.round(fleet, budget_s, dry_run, publish, progress)
             if not watch or result.work or result.skipped or result.published:
@@ -206,12 +213,12 @@ def tune_from_traffic(
 
 
 @contextlib.contextmanager
-def _sizer(modules: Sequence[str]) -> Iterator[Sizer]:
+def _sizer(modules: Sequence[str]) -> Iterator[CallBytes]:
     child = Child("sizer", ([os.fspath(module) for module in modules],))
 
     def nbytes(op: str, shape: Values) -> int | None:
         try:
-            return child.call("nbytes", op, shape, timeout_s=_TIMEOUT_S)  # type: ignore[no-any-return]
+            return child.call(BytesJob(op, shape), _TIMEOUT_S)
         except ChildLost:
             return None
 

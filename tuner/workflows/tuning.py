@@ -16,8 +16,9 @@ from kernelpick.store import Store
 from kernelpick.tuner.campaign.definition import Campaign
 from kernelpick.tuner.campaign.plan import FamilyPlan, plan_families
 from kernelpick.tuner.child.machine import Machine
-from kernelpick.tuner.executors import Fleet, open_fleet
+from kernelpick.tuner.executors.opening import open_fleet
 from kernelpick.tuner.executors.process import Halted
+from kernelpick.tuner.executors.workers import Fleet
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.promotion.report import TuneReport
 from kernelpick.tuner.scheduler.schedule import Schedule, TuneFamily
@@ -25,7 +26,7 @@ from kernelpick.tuner.scheduler.turn import tune_family
 
 
 @dataclass(frozen=True)
-class Progress:
+class TuneProgress:
     family: str
     fraction: float
     trials: int
@@ -41,7 +42,7 @@ def tune(
     ray: str | None = None,
     publish: bool = True,
     retry_failed: bool = False,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Callable[[TuneProgress], None] | None = None,
 ) -> TuneReport:
     """Tunes a campaign, promotes its winners and publishes a snapshot. Calling it again resumes.
 
@@ -74,7 +75,7 @@ def run_campaign(
     tune_family: TuneFamily = tune_family,
     publish: bool = True,
     retry_failed: bool = False,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Callable[[TuneProgress], None] | None = None,
 ) -> TuneReport:
     """Tunes on every kind of device in the fleet at once, each as a campaign of its own in the store.
 
@@ -96,7 +97,9 @@ def run_campaign(
                 done = sum(len(schedule.results) for schedule in schedules) / len(ledgers)
                 fraction = min(max((time.monotonic() - start) / campaign.budget_s, done), 1.0)
                 trials = sum(ledger.counts["trials"] for ledger in ledgers)
-                progress(Progress(str(bench.plan), fraction, trials, sum(len(ledger.failures) for ledger in ledgers)))
+                progress(
+                    TuneProgress(str(bench.plan), fraction, trials, sum(len(ledger.failures) for ledger in ledgers))
+                )
 
     status = "failed"
     try:
