@@ -114,7 +114,7 @@ def _print_target(result: Coverage, top: int, ops: Mapping[str, OpSpec]) -> None
     print(f"\n{result.target}: {result.percent} of {result.lookups:,} lookups are covered; {result.hits:,} were hits")
     if misses := result.missed_shapes:
         advice = "Run `kernelpick tune --from-traffic` on that target"
-        if all(miss.op in ops and ops[miss.op].imported for miss in misses):
+        if all(miss.op in ops and not ops[miss.op].tunes for miss in misses):
             advice = "Tune them in their engine, then run `kernelpick import`"
         print(f"missed shapes: {len(misses):,}. {advice}")
         grid = table("calls>", "op", "shape", "why")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from kernelpick.cli.common import console, note, table
+from kernelpick.core.lookup.baselines import baseline_of
 from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
-from kernelpick.core.spec.baselines import baseline_of
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:

@@ -13,10 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from kernelpick.core.errors import InputError
+from kernelpick.core.spec.op import ENTRY_POINTS
 from kernelpick.kernels import ops
 from kernelpick.kernels.authoring.op import Op
-
-ENTRY_POINTS = "kernelpick.ops"
 
 
 def _builtin_modules() -> list[ModuleType]:

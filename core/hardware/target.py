@@ -75,6 +75,11 @@ class Target:
 
 CPU = Target("cpu")
 FACT_NAMES = frozenset(CPU.facts)
+BACKENDS = ("hip", "cuda", "cpu")
+
+
+def is_architecture(name: object) -> bool:
+    return name == "cpu" or bool(_ARCH.fullmatch(str(name)))
 
 
 def product_named(name: str) -> Product | None:

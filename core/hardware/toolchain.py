@@ -29,6 +29,22 @@ def parse_toolchain(toolchain: object) -> Values:
     return Values({name: v.partition("+")[0] if name == "torch" else v for name, v in parts.items()})
 
 
+def remoteness(asked: Mapping[str, str], measured: Mapping[str, str]) -> list[tuple[int, ...]]:
+    """Sorts toolchains by how well their results should suit: the same, then ever older ones, then ever newer ones."""
+    ranks: list[tuple[int, ...]] = []
+    for part in PARTS:
+        if part not in asked or asked[part] == measured.get(part, asked[part]):
+            ranks.append((0,))
+        else:
+            ours, theirs = _release(asked[part]), _release(measured[part])
+            ranks.append((2, *theirs) if theirs > ours else (1, *(-number for number in theirs)))
+    return ranks
+
+
+def _release(version: str) -> list[int]:
+    return [*map(int, re.findall("[0-9]{1,9}", version.partition("+")[0])), 0, 0][:3]
+
+
 def differences(asked: Mapping[str, str], measured: Mapping[str, str]) -> list[str]:
     """How the parts that both toolchains name differ, in words."""
     return [

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from kernelpick.core.snapshot.winners import Evidence
+
 Match = Literal["exact", "range", "near", "default"]
-Evidence = Literal["measured", "imported", "compiled", "none"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import PRODUCT_ORDER, Target
-from kernelpick.core.hardware.toolchain import differences
+from kernelpick.core.hardware.toolchain import differences, remoteness
 from kernelpick.core.lookup import answers
 from kernelpick.core.lookup.choice import Choice, Match
 from kernelpick.core.snapshot.document import Snapshot
@@ -46,7 +46,8 @@ def lookup(
     """The choice for a shape. With `notes`, appends to it why each other winner and default did not apply.
 
     Winners are tried in this order: the target's own before a sibling's, one whose range holds the size
-    before one that must be stretched, a current one before a stale one. Then come the op's defaults.
+    before one that must be stretched, a current one before a stale one, and of those the nearest older toolchain's.
+    Then come the op's defaults.
     A `strict` lookup takes no stale winner. An incumbent gives way to none that is stale, borrowed or stretched.
     An imported op answers as its engine would, and borrows nothing more.
     """
@@ -55,7 +56,7 @@ def lookup(
     shape = spec.shape(given)
     tokens = shape["tokens"]
     family = family_of(shape)
-    if spec.imported:
+    if spec.rule == "table":
         if notes is not None:
             notes += _imported_notes(snapshot, spec, target, family, toolchain)
             notes += _family_notes(snapshot, spec, target, family)
@@ -64,7 +65,7 @@ def lookup(
     choice, refused = None, ""
     default_at = functools.cache(lambda size: next(spec.legal_defaults({**shape, "tokens": size}, target), None))
     for offer in _offers(snapshot, spec, target, family, tokens, toolchain):
-        unproven = _unproven(offer, target, tokens) if spec.incumbent else None
+        unproven = _unproven(offer, target, tokens) if spec.rule == "proven" else None
         objection = (
             (_BARRED if offer.winner.candidate in barred else unproven)
             # The cheaper test comes first, unless the cause is asked for.
@@ -137,12 +138,15 @@ def _offers(
         device = not is_own(target, owner), abs(math.log(theirs / ours)) if theirs and ours else 0
         product = PRODUCT_ORDER.get(owner.product or "", -1), owner.name
         upgraded, size = differences(toolchain, promotion.subject.toolchain), max(tokens, 0.5)
+        age = remoteness(toolchain, promotion.subject.toolchain) if upgraded else []
         for winner in promotion.winners:
             variant = spec.variants.get(winner.candidate.variant)
-            stale = [*upgraded, edit] if variant and (edit := variant.change_since(winner.source)) else upgraded
+            edit = variant and variant.change_since(winner.source)
+            stale = [*upgraded, edit] if edit else upgraded
             distance = max(winner.low / size, tokens / winner.high, 1)
             # Between two ranges the one above wins a tie: a larger tile wastes less than a smaller one repeats.
-            ranked.append(((*device, distance, bool(stale), winner.high < tokens, product), promotion, winner, stale))
+            rank = *device, distance, bool(edit), age, winner.high < tokens, product
+            ranked.append((rank, promotion, winner, stale))
     for (borrowed, _, distance, *_), promotion, winner, stale in sorted(ranked, key=operator.itemgetter(0)):
         yield _Offer(promotion, winner, not borrowed, distance, stale)
 

@@ -112,7 +112,7 @@ def diff(
     before, after = ({p.subject: p for p in reversed(snapshot.promotions)} for snapshot in (old, new))
     changes: list[Change] = []
     notes = list(_op_notes(old, new))
-    imported = {name for snapshot in (old, new) for name, spec in snapshot.ops.items() if spec.imported}
+    imported = {name for snapshot in (old, new) for name, spec in snapshot.ops.items() if not spec.tunes}
     # An import brings thousands of ranges. A family that only one side has is counted, not listed.
     one_sided = {s for s in before.keys() ^ after.keys() if s.op in imported}
     counts = Counter((s.op, "gains" if s in after else "loses") for s in one_sided)
@@ -174,7 +174,7 @@ class _View:
 
     def _side(self, tokens: int) -> Side | None:
         if winner := self.winner(tokens):
-            return Side(winner.candidate, "" if self.spec and self.spec.imported else winner.source, "winner")
+            return Side(winner.candidate, "" if self.spec and not self.spec.tunes else winner.source, "winner")
         if self.spec is None:
             return None
         subject = self.promotion.subject
@@ -186,8 +186,7 @@ class _View:
         return Side(candidate, source, "default" if choice.match == "default" else "borrowed")
 
     def baseline(self, tokens: int) -> Candidate | None:
-        legal = list(self.spec.legal_defaults(self._shape(tokens), self.promotion.subject.target)) if self.spec else []
-        return legal[-1] if legal else None
+        return self.spec.baseline_at(self._shape(tokens), self.promotion.subject.target) if self.spec else None
 
     def _shape(self, tokens: int) -> dict[str, Any]:
         return {**self.promotion.subject.family, "tokens": tokens}
@@ -249,7 +248,7 @@ class _Timings:
         """From the best evidence: one heat, else what each promotion recorded, else the search's quick timings."""
         old, new = was.side(tokens), now.side(tokens)
         # Imported times were taken on unknown machines and stacks, so their ratio is no gain.
-        if old is None or new is None or (now.spec and now.spec.imported):
+        if old is None or new is None or (now.spec and not now.spec.tunes):
             return None
         keys = (old.candidate, old.source), (new.candidate, new.source)
         timed = [

@@ -11,10 +11,9 @@ from typing import Any
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import Target
-from kernelpick.core.hardware.toolchain import differences
-from kernelpick.core.lookup.choice import Evidence
+from kernelpick.core.hardware.toolchain import remoteness
 from kernelpick.core.snapshot.document import Snapshot
-from kernelpick.core.snapshot.winners import Promotion
+from kernelpick.core.snapshot.winners import Evidence, Promotion
 from kernelpick.core.spec.fields import check_fields
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Values, spell
@@ -58,7 +57,7 @@ def lookup_family(
     def rank(key: tuple[Target, Values, Values]) -> tuple[Any, ...]:
         owner, measured_with, rest = key
         unusual = sum(value != defaults.get(name, value) for name, value in rest.items())
-        return owner != target, bool(differences(toolchain, measured_with)), unusual, owner.name, spell(rest)
+        return owner != target, remoteness(toolchain, measured_with), unusual, owner.name, spell(rest)
 
     # A value that is not suggested for the target must have beaten one that is.
     for key in sorted(rivals, key=rank):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from kernelpick.core.hardware.target import Target
-from kernelpick.core.lookup.choice import Evidence
 from kernelpick.core.values import Candidate, Values
+
+Evidence = Literal["measured", "imported", "compiled", "none"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,6 +52,11 @@ class Field:
             return value  # type: ignore[no-any-return]
         raise InputError(f"{self.name} must be {self.valid}, got {show(value)}")
 
+    def may_equal(self, value: Value) -> bool:
+        if self.kind == "size":
+            return isinstance(value, int) and self.minimum <= value <= MAX_SIZE
+        return value in (self.choices or (False, True))
+
     def from_text(self, text: str) -> Value:
         """The value that a command line or a URL spells. Text that spells none is left for `check` to refuse."""
         if self.kind == "size":

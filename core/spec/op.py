@@ -6,12 +6,12 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from kernelpick.core.errors import InputError, UnknownOpError, show, unknown
-from kernelpick.core.hardware.target import FACT_NAMES, Target
+from kernelpick.core.hardware.target import BACKENDS, FACT_NAMES, Target, is_architecture
 from kernelpick.core.spec.fields import TOKENS, Field, check_fields
 from kernelpick.core.spec.imported import OPS as IMPORTED_OPS
 from kernelpick.core.spec.rules import parse_rule
@@ -21,6 +21,8 @@ _NAME = re.compile(r"[A-Za-z_][\w.]{0,99}", re.ASCII)
 _RESERVED = FACT_NAMES | {"op", "target", "toolchain", "variant"}
 _MAX_TARGETS = 64
 CONTRACT_MARK = "."
+PYTORCH = "PyTorch"
+ENTRY_POINTS = "kernelpick.ops"
 _GONE = "names a variant that has gone"
 
 
@@ -30,6 +32,10 @@ class Param:
 
     values: Sequence[Value]
     when: str = "True"
+
+    def may_equal(self, value: Value) -> bool:
+        """Any number may, since variants share rules and not always their sizes."""
+        return value in self.values or (isinstance(value, int) and any(isinstance(v, int) for v in self.values))
 
 
 @dataclass(frozen=True)
@@ -103,11 +109,12 @@ class VariantSpec:
 
 @dataclass(frozen=True)
 class OpSpec:
-    """`fields` are the family's; every op also has `tokens`. The last default is the PyTorch baseline.
+    """`fields` are the family's; every op also has `tokens`. The last default that applies is the baseline.
 
     `requires` is the rule for which families exist. An `imported` op has no kernel here: its winners are another
     engine's entries, and `fallbacks` are the changes to a family that the engine tries when it has no file for it.
     The `incumbent` is the variant that is an engine's own kernel. `parts` are the ops that its variants dispatch to.
+    `baseline` is what reports call a baseline that runs no kernel of ours.
     """
 
     name: str
@@ -121,6 +128,7 @@ class OpSpec:
     fallbacks: Sequence[Mapping[str, Value]] = ()
     incumbent: str | None = None
     parts: Sequence[str] = ()
+    baseline: str = PYTORCH
 
     def __post_init__(self) -> None:
         shape_names = [field.name for field in self.shape_fields]
@@ -169,6 +177,16 @@ class OpSpec:
         if strange := sorted(parse_rule(text).names.difference(known)):
             raise InputError(f"op {self.name}, rule {show(text)}: {unknown('name', strange[0], known)}")
 
+    @property
+    def tunes(self) -> bool:
+        """Whether it has kernels here, which the tuner can run."""
+        return not self.imported
+
+    @property
+    def rule(self) -> Literal["ranked", "proven", "table"]:
+        """How a lookup picks: the best that can be stretched or borrowed, only a proven one, or as its engine does."""
+        return "table" if self.imported else "proven" if self.incumbent else "ranked"
+
     @functools.cached_property
     def shape_fields(self) -> tuple[Field, ...]:
         return (TOKENS, *self.fields)
@@ -212,6 +230,24 @@ class OpSpec:
         }
         return [{**given, **dict(zip(options, values, strict=True))} for values in itertools.product(*options.values())]
 
+    def doubts(self) -> list[str]:
+        """Each comparison in its rules with a value that the other side never has."""
+        facts: dict[str, Callable[[Value], bool]] = dict.fromkeys(FACT_NAMES, lambda value: isinstance(value, int))
+        known = facts | {"arch": is_architecture, "backend": BACKENDS.__contains__}
+        known |= {field.name: field.may_equal for field in self.shape_fields}
+        rules = [self.requires, *(default.when for default in self.defaults)]
+        checks = [(text, known) for text in (*rules, *(when for f in self.fields for _, when in f.per_family))]
+        for variant in self.variants.values():
+            own = known | {name: param.may_equal for name, param in variant.params.items()}
+            checks += ((t, own) for t in (variant.supports, variant.search, *(p.when for p in variant.params.values())))
+        found = (
+            f"op {self.name}, rule {show(text)}: {name} is never {value!r}"
+            for text, scope in checks
+            for name, value in parse_rule(text).comparisons
+            if not scope[name](value)
+        )
+        return list(dict.fromkeys(found))
+
     def from_text(self, pairs: Iterable[tuple[str, str]]) -> dict[str, Value]:
         """Typed values from the `name=value` pairs of a command line or a URL."""
         fields = {field.name: field for field in self.shape_fields}
@@ -240,13 +276,21 @@ class OpSpec:
         return {name: v.needs for name, v in lacking if v.needs and parse_rule(v.supports).may_hold(scope)}
 
     def legal_defaults(self, shape: Mapping[str, Value], target: Target) -> Iterator[Candidate]:
-        """The defaults that apply, best first. The last is the baseline."""
+        """The defaults that apply, best first."""
         scope = {**target.facts, **shape}
         for default in self.defaults:
             if parse_rule(default.when).holds(scope):
                 candidate = self.variants[default.variant].complete(default.config, target)
                 if self.objection(candidate, shape, target) is None:
                     yield candidate
+
+    def baseline_at(self, shape: Mapping[str, Value], target: Target) -> Candidate | None:
+        """What speed-ups are given over."""
+        return [None, *self.legal_defaults(shape, target)][-1]
+
+    def baseline_name(self, variant: str) -> str:
+        is_kernel = variant == self.incumbent or self.variants[variant].compiles or self.parts
+        return variant if is_kernel and self.baseline != "default" else self.baseline
 
     def default(self, shape: Mapping[str, Value], target: Target) -> Candidate:
         for candidate in self.legal_defaults(shape, target):
@@ -259,9 +303,10 @@ class OpSpec:
         document["former"] = {name: variant.former for name, variant in self.variants.items() if variant.former}
         for variant in document["variants"].values():
             del variant["former"], variant["needs"], variant["installed"]
-        if not self.imported:  # Descriptions are hashed, and those from before these keys must keep their hashes.
-            del document["imported"], document["fallbacks"]
-        return {key: value for key, value in document.items() if value or key not in ("incumbent", "parts", "former")}
+        # Descriptions are hashed, and those from before these keys must keep their hashes.
+        unset = [key for key in ("incumbent", "parts", "former") if not document[key]]
+        unset += ["imported", "fallbacks"] * self.tunes + ["baseline"] * (self.baseline == PYTORCH)
+        return {key: value for key, value in document.items() if key not in unset}
 
     def describe(self) -> dict[str, Any]:
         """For people and their scripts: `to_dict` with `tokens` among the fields, and the variants as a list."""
@@ -290,7 +335,15 @@ class OpSpec:
             fallbacks=[dict(change) for change in document.get("fallbacks", ())] or (),
             incumbent=document.get("incumbent"),
             parts=tuple(document.get("parts", ())),
+            baseline=document.get("baseline", PYTORCH),
         )
+
+
+@functools.cache
+def _entry_points() -> set[str]:
+    from importlib import metadata  # It would slow every engine's start.
+
+    return metadata.entry_points(group=ENTRY_POINTS).names
 
 
 def find_op(ops: Mapping[str, OpSpec], name: object) -> OpSpec:
@@ -298,8 +351,10 @@ def find_op(ops: Mapping[str, OpSpec], name: object) -> OpSpec:
         raise UnknownOpError(
             f"unknown op {name!r} here: it cannot be tuned, and answers once `kernelpick import` has read its files"
         )
-    if name == "vllm.triton_moe" and name not in ops:
-        raise UnknownOpError(f"unknown op {name!r} here: it is tuned where vLLM is installed, and answers after that")
+    if isinstance(name, str) and name not in ops and name in _entry_points():
+        raise UnknownOpError(
+            f"unknown op {name!r} here: it is tuned where its engine is installed, and answers after that"
+        )
     if not isinstance(name, str) or name not in ops:
         raise UnknownOpError(unknown("op", name, ops))
     return ops[name]

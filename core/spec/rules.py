@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import ast
 import functools
+import logging
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
@@ -39,6 +40,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 }
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "cdiv": lambda a, b: -(a // -b)}
 _ALLOWED = "whole numbers, strings, names, + - * // %, comparisons, in, and, or, not, min(a, b), max(a, b), cdiv(a, b)"
+_log = logging.getLogger("kernelpick")
 
 
 class _Refused(Exception):
@@ -47,7 +49,10 @@ class _Refused(Exception):
 
 
 class Rule:
-    """A parsed rule. One that cannot be worked out (a division by zero, a missing name) does not hold."""
+    """A parsed rule. One that cannot be worked out (a division by zero, a missing name) does not hold, and is reported.
+
+    `comparisons` has each name that it tests for equality with a constant, beside that constant.
+    """
 
     def __init__(self, text: str, max_length: int = MAX_LENGTH) -> None:
         if not isinstance(text, str) or len(text) > max_length:
@@ -65,6 +70,7 @@ class Rule:
             part = show(ast.get_source_segment(text.strip(), refused.node))
             raise InputError(f"rule {show(text)}: {part} {refused.problem}") from None
         self.names = _names(body)
+        self.comparisons = list(_comparisons(body))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _derived, (self.text,)
@@ -103,9 +109,17 @@ class Rule:
             try:
                 if not term(scope):
                     return node
-            except (ArithmeticError, KeyError, TypeError):
-                return node
+            except KeyError as error:
+                return _reported(node, f"there is no {error.args[0]} on this target; test `arch` or `backend` first")
+            except (ArithmeticError, TypeError) as error:
+                return _reported(node, str(error))
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _reported(node: ast.expr, cause: str) -> ast.expr:
+    _log.warning("kernelpick: the rule `%s` cannot be worked out, and counts as false: %s", ast.unparse(node), cause)
+    return node
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,6 +136,17 @@ def _derived(text: str) -> Rule:
 def _names(node: ast.expr) -> frozenset[str]:
     called = {id(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
     return frozenset(n.id for n in ast.walk(node) if isinstance(n, ast.Name) and id(n) not in called)
+
+
+def _comparisons(body: ast.expr) -> Iterator[tuple[str, Any]]:
+    for node in (node for node in ast.walk(body) if isinstance(node, ast.Compare)):
+        for op, *sides in zip(node.ops, [node.left, *node.comparators], node.comparators, strict=False):
+            for one, other in (sides, sides[::-1]) if isinstance(op, ast.Eq | ast.NotEq | ast.In | ast.NotIn) else ():
+                # `dtype in 'bf16 fp16'` looks for a piece of text, and is no comparison.
+                is_search = isinstance(op, ast.In | ast.NotIn) and not hasattr(other, "elts")
+                if isinstance(one, ast.Name) and not is_search:
+                    constants = (each for each in getattr(other, "elts", [other]) if isinstance(each, ast.Constant))
+                    yield from ((one.id, constant.value) for constant in constants)
 
 
 def _on_numbers(function: Callable[[int, int], int], left: _Term, right: _Term) -> _Term:

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
-from kernelpick.core.hardware.toolchain import differences
+from kernelpick.core.hardware.toolchain import remoteness
 from kernelpick.core.lookup.answers import table_for, winner_at
 from kernelpick.core.lookup.choice import Choice
 from kernelpick.core.lookup.choose import is_held_for, lookup
@@ -125,13 +125,13 @@ def _answering(snapshot: Snapshot, usage: Usage, choice: Choice) -> list[Winner]
     """The winner behind a choice, as a list of one or none."""
     spec = snapshot.ops[usage.op]
     tokens, family = usage.shape["tokens"], spec.family(family_of(usage.shape))
-    if spec.imported:
+    if spec.rule == "table":
         table = table_for(snapshot, spec, parse_target(usage.target), family, usage.toolchain)
         return [found] if table and (found := winner_at(table, tokens)) else []
     alike = [
         (
             max(winner.low - tokens, tokens - winner.high, 0),
-            bool(differences(usage.toolchain, p.subject.toolchain)),
+            remoteness(usage.toolchain, p.subject.toolchain),
             winner,
         )
         for p in snapshot.promotions_of(usage.op, family)

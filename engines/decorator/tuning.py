@@ -249,6 +249,7 @@ def tunable(
             tolerance=subject.tolerance,
             cold=subject.rotated,
             examples=[dict(shape) for shape in shapes],
+            baseline="default",
         )
 
     return decorate

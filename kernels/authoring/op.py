@@ -12,7 +12,7 @@ import torch
 from kernelpick.core.errors import InputError
 from kernelpick.core.spec.fields import Field
 from kernelpick.core.spec.needs import is_installed
-from kernelpick.core.spec.op import CONTRACT_MARK, Default, OpSpec, Param, VariantSpec
+from kernelpick.core.spec.op import CONTRACT_MARK, PYTORCH, Default, OpSpec, Param, VariantSpec
 from kernelpick.core.values import Value
 from kernelpick.kernels.authoring.former_source import former_source_of
 from kernelpick.kernels.authoring.inputs import Inputs
@@ -77,6 +77,7 @@ class Op:
         incumbent: The variant that the user runs today, an engine's own kernel. It must be the only default. Only a
             current winner of the target's own, whose range holds the size, is served in its place.
         parts: The names of the ops that the variants dispatch to. They are tuned before this one.
+        baseline: What reports call the last default, where that launches no Triton kernel.
     """
 
     name: str
@@ -93,6 +94,7 @@ class Op:
     requires: str = "True"
     incumbent: str | None = None
     parts: Sequence[str] = ()
+    baseline: str = PYTORCH
 
     def __post_init__(self) -> None:
         if len(self.runs) != len(self.variants):
@@ -121,7 +123,7 @@ class Op:
         variants = {variant.name: variant.describe(self) for variant in self.variants}
         return OpSpec(
             self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires,
-            incumbent=self.incumbent, parts=self.parts,
+            incumbent=self.incumbent, parts=self.parts, baseline=self.baseline,
         )  # fmt: skip
 
     dispatch = dispatch

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kernelpick.core.lookup.baselines import Baseline, baseline_of
 from kernelpick.core.snapshot.winners import Promotion, Winner
-from kernelpick.core.spec.baselines import Baseline, baseline_of
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.service.dashboard.charts import Band, Chart, Series, colour

@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 
 import jinja2
 
+from kernelpick.core.lookup.baselines import baseline_of
 from kernelpick.core.snapshot.winners import Subject
-from kernelpick.core.spec.baselines import baseline_of
 from kernelpick.core.spec.fields import MAX_SIZE
 from kernelpick.core.values import canonical_json, spell
 

@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from kernelpick.core.lookup.choose import lookup
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import CompiledDefault
 from kernelpick.core.spec.fields import Field
-from kernelpick.core.spec.op import Default, Param
+from kernelpick.core.spec.op import Default, Param, find_op
 from tests.support.toy import ROWS, TILES, TOY, candidate, promotion, snapshot, winner, with_variant, without_variant
 
 WINNERS = winner(2, 8), winner(32, 128, "tiles", us=9.0, tile=64)
@@ -299,3 +300,27 @@ def test_an_incumbent_and_parts_travel_in_the_snapshot_only_when_set():
         replace(TOY, incumbent="plain")
     with pytest.raises(InputError, match="parts must list the names of other ops"):
         replace(TOY, parts="gemm")
+
+
+@pytest.mark.parametrize(
+    ("asked", "served"),
+    [("3.11.0", "3.10.0"), ("3.9.0", "3.7.1"), ("3.7.1+git1", "3.7.1"), ("3.7.0", "3.6.0"), ("3.5.0", "3.6.0")],
+)
+def test_a_stale_winner_is_that_of_the_nearest_older_toolchain(asked, served):
+    for versions in itertools.permutations(["3.6.0", "3.7.1", "3.10.0"]):
+        held = snapshot(*(promotion("mi355x", winner(2, 8), toolchain={"triton": version}) for version in versions))
+        choice = ask(held, 2, toolchain={"triton": asked})
+        assert choice.stale and f"measured with triton {served}, not {asked}" in choice.reason
+
+
+def test_a_winner_or_a_bar_under_the_released_hash_holds_while_that_is_the_same():
+    upgraded, edited = (with_variant(ROWS, source="new.hash", former=former) for former in ("rows-1", "rows-2"))
+    upgraded = Snapshot.from_json(Snapshot([upgraded]).to_json(), "a test").ops["toy"]
+    assert (ask(TUNED, 2, spec=upgraded).stale, ask(TUNED, 2, spec=edited).stale) == (False, True)
+    barred = snapshot(promotion("mi355x", barred=[candidate("rows", block=64)]))
+    assert [ask(barred, 2, spec=spec).variant for spec in (upgraded, edited)] == ["tiles", "rows"]
+
+
+def test_an_op_of_an_installed_entry_point_is_not_taken_for_a_typing_error():
+    with pytest.raises(InputError, match="it is tuned where its engine is installed"):
+        find_op({}, "vllm.triton_moe")

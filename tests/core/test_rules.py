@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import pytest
@@ -5,7 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelpick.core import InputError
+from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.spec.rules import MAX_LENGTH, Rule, parse_rule
+from kernelpick.tuner import Campaign, Workload
+from kernelpick.tuner.campaign.plan import plan_families
+from tests.support.toy import ROWS, with_variant
 
 SCOPE = {"hidden": 7168, "block_k": 512, "tokens": 3, "arch": "gfx950", "fused": True}
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -28,9 +34,48 @@ def test_a_rule_means_what_it_says(text, holds):
 
 
 @pytest.mark.parametrize("text", ["hidden % 0 == 0", "absent > 0", "arch > 3", "arch * 9999999999", "1 in tokens"])
-def test_a_rule_that_cannot_be_worked_out_does_not_hold(text):
-    assert not parse_rule(text).holds(SCOPE)
-    assert parse_rule(text).objection(SCOPE).startswith("needs")
+def test_a_rule_that_cannot_be_worked_out_does_not_hold_and_is_reported_once(text, caplog):
+    assert Rule(f"arch == 'gfx950' or {text}").holds(SCOPE) and not caplog.records
+    assert not (rule := Rule(text)).holds(SCOPE)
+    assert rule.objection(SCOPE).startswith("needs")
+    (record,) = caplog.records
+    assert f"the rule `{text}` cannot be worked out" in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        ("dtype == 'fp23'", "dtype is never 'fp23'"),
+        ("hidden > 1 or not ('fp23' != dtype)", "dtype is never 'fp23'"),
+        ("dtype not in ('bf16', 'e4m3')", "dtype is never 'e4m3'"),
+        ("backend == 'rocm'", "backend is never 'rocm'"),
+        ("arch in ['gfx942', 'mi300x']", "arch is never 'mi300x'"),
+        ("fused == 'true'", "fused is never 'true'"),
+        ("hidden == 0", "hidden is never 0"),
+        ("block == '64'", "block is never '64'"),
+        ("wave_size == '64'", "wave_size is never '64'"),
+        ("dtype == 'bf16' and 'e4' in dtype and dtype in 'bf16 e4m3fn' and block != 32 and fused == True", None),
+    ],
+)
+def test_a_comparison_with_a_value_that_cannot_be_is_reported(text, doubt, caplog):
+    spec = with_variant(ROWS, search=text)
+    assert [found.rpartition(": ")[2] for found in spec.doubts()] == [doubt] * bool(doubt)
+    campaign = Campaign(name="toys", workloads=[Workload(op="toy", shape={"hidden": 64}, tokens=[1])])
+    plan_families(campaign, {"toy": spec}, parse_target("h100"))
+    assert caplog.messages == spec.doubts()
+
+
+@pytest.mark.parametrize("target", ["mi355x", "mi300x", "gfx90a", "h100", "sm_80", "cpu"])
+def test_the_built_in_rules_can_all_be_worked_out(target, caplog):
+    target = parse_target(target)
+    for spec in shipped().ops.values():
+        assert not spec.doubts()
+        for example, variant, tokens in itertools.product(spec.examples, spec.variants.values(), (0, 1, 4096)):
+            shape, config = spec.shape({**example, "tokens": tokens}), variant.complete({}, target).config
+            spec.baseline_at(shape, target)
+            if tokens and not variant.objection(config, shape, target):
+                Rule(variant.search).holds({**target.facts, **shape, **config})
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(

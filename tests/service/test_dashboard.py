@@ -17,8 +17,8 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks.server import TARGET, publish
+from kernelpick.core.lookup.baselines import baseline_of
 from kernelpick.core.snapshot.trial import Build, Trial
-from kernelpick.core.spec.baselines import baseline_of
 from kernelpick.core.spec.op import Default, VariantSpec
 from kernelpick.core.usage.counts import Usage
 from kernelpick.core.values import Candidate, Values

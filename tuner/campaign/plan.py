@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,7 +73,14 @@ def plan_families(campaign: Campaign, ops: Mapping[str, OpSpec], target: Target)
                     plan.weights[tokens] = plan.weights.get(tokens, 0.0) + weight
         except InputError as error:
             raise type(error)(f"workloads[{index}]: {error}") from None
+    for doubt in (doubt for name in dict.fromkeys(op for op, _ in plans) for doubt in ops[name].doubts()):
+        _warn_once(doubt)
     return list(plans.values())
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("kernelpick").warning("%s", message)
 
 
 def _families(spec: OpSpec, shape: Mapping[str, Any], target: Target) -> list[Values]:

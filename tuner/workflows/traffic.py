@@ -125,7 +125,7 @@ class MissTuner:
             return misses
         snapshot, held_back = self._store.compose(), self._store.held_back()
         live = None if snapshot.digest == self._store.live_digest() else self._store.live_snapshot()
-        ops = {**{name: spec for name, spec in snapshot.ops.items() if spec.imported}, **machine.ops}
+        ops = {**{name: spec for name, spec in snapshot.ops.items() if not spec.tunes}, **machine.ops}
         for usage in usages:
             try:
                 spec = find_op(ops, usage.op)
@@ -135,7 +135,7 @@ class MissTuner:
                 self._skip(machine, usage.op, usage.shape, f"{error}. An op of your own needs --module")
                 continue
             tokens, family = shape["tokens"], family_of(shape)
-            if spec.imported:
+            if not spec.tunes:
                 if is_missed:
                     self._skip(
                         machine, spec.name, shape, "it cannot be tuned here, but in its engine; import the result"

@@ -130,6 +130,7 @@ OP = Op(
     defaults=[Default("stages", {})],
     inputs=_inputs,
     reference=_reference,
+    parts=["moe_sort", "moe_stage1", "moe_stage2"],
     # Twice stage 2's, since the activations are rounded to bf16 before it. Activations in fp8 are well outside.
     tolerance=lambda shape: Tolerance(worst=2**-3, rms=2**-6),
     cold=["up_codes", "up_scales", "down_codes", "down_scales"],

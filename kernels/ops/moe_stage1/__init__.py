@@ -149,6 +149,7 @@ OP = Op(
     defaults=DEFAULTS,
     inputs=_inputs,
     reference=_reference,
+    baseline="unfused PyTorch",
     tolerance=lambda shape: Tolerance(worst=2**-7, rms=2**-8),
     cold=["codes", "scales"],
     cold_share=families.active_share,

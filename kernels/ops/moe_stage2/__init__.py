@@ -117,6 +117,7 @@ OP = Op(
     defaults=DEFAULTS,
     inputs=_inputs,
     reference=_reference,
+    baseline="unfused PyTorch",
     tolerance=_tolerance,
     cold=["codes", "scales"],
     cold_share=families.active_share,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-# Their PyTorch variant is `kernels.experts.eager`, which is there to run anywhere and is some 100 times slower.
-_MXFP4_EXPERTS = ("moe_stage1", "moe_stage2")
+from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.spec.op import PYTORCH
 
 
 class Baseline(NamedTuple):
@@ -16,10 +16,12 @@ class Baseline(NamedTuple):
 
 def baseline_of(op: str, result: Mapping[str, Any] | None) -> Baseline:
     """`result` is a family's, as a campaign records it."""
-    name = (result or {}).get("baseline", "PyTorch")
-    if name == "PyTorch" and op in _MXFP4_EXPERTS:
+    name = (result or {}).get("baseline", PYTORCH)
+    if name == PYTORCH and op in shipped().ops:  # Release 0.1.0 recorded no finer name.
+        name = shipped().ops[op].baseline
+    if name == "unfused PyTorch":
         return Baseline(
-            "unfused PyTorch",
+            name,
             "The baseline is this op's unfused PyTorch variant, which dequantizes the MXFP4 weights on every call "
             "and multiplies in fp32. It is not the best public kernel: expect a far smaller gain over an engine's own.",
         )
