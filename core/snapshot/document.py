@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import hashlib
 import json
 import os
 import threading
@@ -31,7 +30,6 @@ from kernelpick.core.values import Candidate, Values, canonical_json, content_ha
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
-_OPENING = '{"architectures":{'
 
 
 class Part(NamedTuple):
@@ -162,7 +160,7 @@ class Snapshot:
             )
         try:
             with collector_paused():
-                return cls._from_document(*_parsed(text))
+                return cls._from_document(json.loads(text))
         except InputError as error:
             raise InputError(f"{origin} is not a usable snapshot: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
@@ -180,12 +178,12 @@ class Snapshot:
             raise InputError(f"cannot read the snapshot {path}: {error.strerror}") from None
 
     @classmethod
-    def _from_document(cls, document: dict[str, Any], hashes: dict[str, str]) -> Snapshot:
+    def _from_document(cls, document: dict[str, Any]) -> Snapshot:
         if document["format"] != FORMAT:
             raise InputError(
                 f"it has format {show(document['format'])}, and this release reads {FORMAT}. Upgrade kernelpick"
             )
-        if document["digest"] != digest_of({**document, "architectures": hashes}):
+        if document["digest"] != digest_of(document):
             raise InputError("its content does not match its digest, so it was edited or damaged. Export it again")
         parts = {name: p if isinstance(p, str) else read_part(name, p) for name, p in document["architectures"].items()}
         return cls.from_parts(map(OpSpec.from_dict, document["ops"].values()), parts, document["digest"])
@@ -213,25 +211,6 @@ def _resume_collector() -> None:
 _pausing: set[int] = set()
 # The thread that would resume it does not exist in a forked child.
 os.register_at_fork(after_in_child=_resume_collector)
-
-
-def _parsed(text: str | bytes) -> tuple[dict[str, Any], dict[str, str]]:
-    """The document, and where it is spelt as we write it, its parts' hashes. That saves spelling them out again."""
-    text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
-    parts, hashes, place = {}, {}, len(_OPENING) - 1
-    decode = json.JSONDecoder(object_hook=_pack).raw_decode
-    with contextlib.suppress(ValueError, LookupError, TypeError, InputError):
-        while text.startswith(_OPENING) and text[place : place + 2] in ('{"', ',"'):
-            arch, colon = decode(text, place + 1)
-            parts[arch], place = decode(text, colon + 1)
-            spelt = text[colon + 1 : place]
-            hashes[arch] = parts[arch] if isinstance(parts[arch], str) else hashlib.sha256(spelt.encode()).hexdigest()
-        if parts and text.startswith("},", place):
-            document = json.loads("{" + text[place + 2 :]) | {"architectures": hashes}
-            if document.get("digest") == digest_of(document):
-                return document | {"architectures": parts}, hashes
-    document = json.loads(text)
-    return document, document.get("architectures", {})
 
 
 def _hash(part: str | dict[str, Any]) -> str:
@@ -288,12 +267,6 @@ def read_part(name: str, part: dict[str, Any]) -> Part:
     )
 
 
-def _pack(row: dict[str, Any]) -> dict[str, Any]:
-    if type(row.get("winners")) is list:
-        row["winners"] = PackedWinners(row.get("op"), row["winners"])
-    return row
-
-
 @functools.lru_cache(maxsize=64)
 def _place(target: str, *toolchain: tuple[str, str]) -> tuple[Target, Values]:
     return parse_target(target), Values(toolchain)
@@ -302,7 +275,7 @@ def _place(target: str, *toolchain: tuple[str, str]) -> tuple[Target, Values]:
 def _read_promotion(row: dict[str, Any], candidates: list[tuple[Candidate, str]]) -> Promotion:
     subject = Subject(row["op"], Values(row["family"]), *_place(row["target"], *row["toolchain"].items()))
     barred = [candidates[index] for index in row["barred"]]
-    return Promotion(subject, _pack(row)["winners"].attach(candidates), barred)
+    return Promotion(subject, PackedWinners(row["op"], row["winners"], candidates), barred)
 
 
 @functools.cache

@@ -19,28 +19,25 @@ _EVIDENCE = ("measured", "imported")
 
 
 class PackedWinners(Sequence[Winner]):
-    """`rows` are a document's `[low, high, candidate's number, evidence, [[tokens, latency], ...]]`."""
+    """`rows` are a document's `[low, high, candidate's number, evidence, [[tokens, latency], ...]]`.
+
+    `table` has the candidates that they number, each with its source hash.
+    """
 
     __slots__ = ("_bytes", "_numbers", "_table", "_winners")
 
-    def __init__(self, op: object, rows: list[Any]) -> None:
+    def __init__(self, op: object, rows: list[Any], table: Sequence[tuple[Candidate, str]]) -> None:
         numbers, last = [], 0
         for low, high, number, evidence, latencies in rows:
             if not last < low <= high or evidence not in _EVIDENCE:
                 raise InputError(f"{show(op)} has a bad winner at tokens {show(low)} to {show(high)}")
             for tokens, us in latencies:
                 int(tokens), float(us)  # What cannot be unpacked later must fail now.
+            table[number]
             numbers.append(number)
             last = high
-        self._bytes, self._numbers = marshal.dumps(rows), tuple(numbers)
+        self._bytes, self._numbers, self._table = marshal.dumps(rows), tuple(numbers), table
         self._winners: list[Winner] | None = None
-
-    def attach(self, table: Sequence[tuple[Candidate, str]]) -> PackedWinners:
-        """`table` has the candidates that the rows number, each with its source hash."""
-        for number in self._numbers:
-            table[number]
-        self._table = table
-        return self
 
     def _unpacked(self) -> list[Winner]:
         if self._winners is None:
