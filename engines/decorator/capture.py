@@ -15,6 +15,7 @@ from kernelpick.core.values import Values, spell
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs
 from kernelpick.engines.decorator.serving import tuning
 from kernelpick.engines.decorator.shapes import tensors_in
+from kernelpick.kernels.authoring.tensors import poison
 
 _EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided}
 
@@ -25,10 +26,7 @@ class _Poisoning(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in _EMPTY and not result.is_meta:
-            if result.is_floating_point():
-                result.detach().fill_(torch.nan)
-            elif not result.is_complex():
-                result.fill_(True if result.dtype == torch.bool else torch.iinfo(result.dtype).max - 42)
+            poison(result.detach())
         return result
 
 

@@ -21,10 +21,29 @@ from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, is
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.op import Shape
 from kernelpick.kernels.authoring.source import source_of
+from kernelpick.kernels.authoring.tensors import bits
 
-# By the coarsest of these among the tensors: a few roundings at worst, and about two on average.
-_TOLERANCES = {torch.bfloat16: Tolerance(2**-5, 2**-7), torch.float16: Tolerance(2**-8, 2**-10)}
-_FINE = Tolerance(1e-4, 1e-5)
+_FP8_STEPS = {
+    torch.float8_e4m3fn: 2**-3,
+    torch.float8_e4m3fnuz: 2**-3,
+    torch.float8_e5m2: 2**-2,
+    torch.float8_e5m2fnuz: 2**-2,
+}
+
+
+class _Usual(Tolerance):
+    def suited_to(self, dtype: torch.dtype) -> Tolerance:
+        """An FP8 output may round to the neighbouring value, and rounding alone is a fifth of a step on average."""
+        step = _FP8_STEPS.get(dtype)
+        return Tolerance(1.25 * step, 0.4 * step, torch.finfo(dtype).smallest_normal) if step else self
+
+
+# By the coarsest of these among the tensors: a few roundings at worst, and about two on average. FP8 matrix units
+# keep fewer bits than fp32 while they add.
+_TOLERANCES = dict.fromkeys([torch.bfloat16, *_FP8_STEPS], _Usual(2**-5, 2**-7)) | {
+    torch.float16: _Usual(2**-8, 2**-10)
+}
+_FINE = _Usual(1e-4, 1e-5)
 # Among an op's arguments, the first. No parameter of a kernel can have this name.
 _LAUNCH = "the launch"
 
@@ -157,9 +176,9 @@ class _Subject:
 
     def _defaulted(self, call: _Call, buffers: dict[str, Any]) -> dict[str, Any]:
         """What the default config changes is the output."""
-        before = {name: _bytes(tensor).clone() for name, tensor in buffers.items() if tensor is not None}
+        before = {name: bits(tensor).clone() for name, tensor in buffers.items() if tensor is not None}
         self.definition.launch_any(call.allowed, *call.launch.on(buffers), lambda *_: None)
-        wanted = {name: buffers[name] for name, held in before.items() if not torch.equal(_bytes(buffers[name]), held)}
+        wanted = {name: buffers[name] for name, held in before.items() if not torch.equal(bits(buffers[name]), held)}
         for name, tensor in wanted.items():
             if tensor.is_floating_point() and name not in self.scratch and tensor.float().isnan().all():
                 raise KernelpickError(f"the default config makes all of {name} NaN; give the kernel valid inputs")
@@ -171,10 +190,6 @@ class _Subject:
         dtypes = parse_dtypes(shape[DTYPES])
         usual = next((tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in dtypes), _FINE)
         return defaultdict(lambda: usual, self.given_tolerance or {})
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
 
 
 def _shapes(definition: Definition, examples: Sequence[Shape]) -> tuple[list[Values], dict[tuple[str, object], Any]]:
@@ -216,7 +231,8 @@ def tunable(
             ask for any number or flag, and for the other values that are listed here, by default the first.
         reference: Takes any of the kernel's arguments by name, and gives the wanted value of each that it writes.
             Without it, configs are checked against the default config's output, and the winners say so.
-        tolerance: One for all outputs, or some by name. By default it suits the coarsest of `dtypes`.
+        tolerance: One for all outputs, or some by name. By default it suits the coarsest of `dtypes`, and an
+            FP8 output's own rounding.
         scratch: Arguments that the kernel may write, and that are not checked.
         cold: The arguments that an engine reads from memory rather than from cache. By default all floating ones.
     """

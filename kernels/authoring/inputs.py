@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from kernelpick.kernels.authoring.tensors import FP4, pack_fp4, poison
+
 
 class Inputs:
     """A seeded source of tensors on one device. On the `meta` device they have shapes and no values.
@@ -22,8 +24,13 @@ class Inputs:
     def normal(self, size: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
         if self.generator is None:
             return self.empty(size, dtype)
+        if dtype == FP4:
+            return pack_fp4(self.normal((*size[:-1], 2 * size[-1]), torch.float32, std))
         # Drawn in fp32, which CPUs do several times faster than bf16.
-        return self.empty(size, torch.float32).normal_(std=std, generator=self.generator).to(dtype)
+        values = self.empty(size, torch.float32).normal_(std=std, generator=self.generator)
+        if dtype.is_floating_point and dtype.itemsize == 1:  # FP8 overflows to NaN.
+            values.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        return values.to(dtype)
 
     def integers(self, size: Sequence[int], dtype: torch.dtype, low: int, high: int) -> torch.Tensor:
         """Evenly from `low` up to, but not including, `high`."""
@@ -33,9 +40,7 @@ class Inputs:
     def output(self, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A poisoned tensor, so that an element that a candidate leaves unwritten fails the check."""
         tensor = self.empty(size, dtype)
-        if self.generator is None:
-            return tensor
-        return tensor.fill_(torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max - 42)
+        return tensor if self.generator is None else poison(tensor, self.edge_cases)
 
     def empty(self, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(tuple(size), dtype=dtype, device=self.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -17,8 +17,8 @@ from kernelpick.core.values import Value
 from kernelpick.kernels.authoring.former_source import former_source_of
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.source import source_of
+from kernelpick.kernels.authoring.tensors import stored
 from kernelpick.kernels.authoring.tolerance import Tolerance
-from kernelpick.kernels.runtime.dispatch import dispatch
 
 Shape = Mapping[str, Any]
 
@@ -95,6 +95,8 @@ class Op:
     incumbent: str | None = None
     parts: Sequence[str] = ()
     baseline: str = PYTORCH
+    # `dispatch(*arguments, **shape)` serves a call. `kernels.runtime.dispatch` supplies it.
+    dispatch: ClassVar[Callable[..., None]]
 
     def __post_init__(self) -> None:
         if len(self.runs) != len(self.variants):
@@ -102,7 +104,7 @@ class Op:
 
     def bytes_read(self, arguments: Mapping[str, Any]) -> int:
         """How much of its `cold` arguments a call reads."""
-        nbytes = sum(arguments[name].nbytes for name in self.cold if isinstance(arguments[name], torch.Tensor))
+        nbytes = sum(stored(arguments[name]).nbytes for name in self.cold if isinstance(arguments[name], torch.Tensor))
         return round(nbytes * (self.cold_share(**arguments) if self.cold_share else 1))
 
     @functools.cached_property
@@ -125,5 +127,3 @@ class Op:
             self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires,
             incumbent=self.incumbent, parts=self.parts, baseline=self.baseline,
         )  # fmt: skip
-
-    dispatch = dispatch

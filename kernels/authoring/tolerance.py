@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kernelpick.kernels.authoring.tensors import FP4, bits, unpack_fp4
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -34,7 +36,17 @@ class Tolerance:
     scale: float = 0.0
     representable_in: torch.dtype | None = None
 
+    def suited_to(self, dtype: torch.dtype) -> Tolerance:
+        """What holds for an output of this dtype."""
+        return self
+
     def compare(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison:
+        """The reference of an FP4 output is packed as that is, or has two values for each of its bytes."""
+        if output.dtype == FP4:
+            is_packed = reference.dtype in (FP4, torch.uint8)
+            output, reference = unpack_fp4(output), unpack_fp4(reference) if is_packed else reference
+        elif output.dtype == torch.bool:  # Its poison is a byte that is neither false nor true.
+            output, reference = bits(output), bits(reference) if reference.dtype == torch.bool else reference
         if output.shape != reference.shape:
             return Comparison(math.inf, math.inf, f"has shape {list(output.shape)}, not {list(reference.shape)}")
         if not output.numel():
@@ -79,8 +91,7 @@ class Tolerance:
         if rms > self.rms:
             return f"has an RMS error of {rms:.2g}; the tolerance is {self.rms:.2g}"
         grid = self.representable_in
-        if grid is not None and not torch.equal(
-            output.nan_to_num(0, 0, 0).to(grid).to(output.dtype), output.nan_to_num(0, 0, 0)
-        ):
-            return f"is not rounded to {grid}"
-        return None
+        if grid in (None, output.dtype):
+            return None
+        values = output.double().nan_to_num(0, 0, 0)
+        return None if torch.equal(values.to(grid).double(), values) else f"is not rounded to {grid}"

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from kernelpick.core.values import Values
 from kernelpick.kernels.authoring.inputs import Inputs
-
-if TYPE_CHECKING:
-    from kernelpick.kernels.authoring.op import Op
+from kernelpick.kernels.authoring.op import Op
 
 
 class Placeholder(NamedTuple):

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,15 +20,13 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.kernels.authoring.launch import Recording, current_device, triton
+from kernelpick.kernels.authoring.op import Op
 from kernelpick.kernels.runtime import hardware
 from kernelpick.kernels.runtime.calls import Call
 from kernelpick.kernels.runtime.fallback import Fallback
 from kernelpick.resolver import Resolver
 from kernelpick.resolver.embedding import Embedding
 from kernelpick.resolver.tally import Counter, Question
-
-if TYPE_CHECKING:
-    from kernelpick.kernels.authoring.op import Op
 
 MAX_CACHED = 2**14
 _IS_HIP = torch.version.hip is not None
@@ -202,3 +200,6 @@ def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
     else:
         decision.recording.replay(device, pointers)
     return None
+
+
+Op.dispatch = dispatch

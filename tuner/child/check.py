@@ -11,6 +11,7 @@ import torch
 
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.op import Op, Shape
+from kernelpick.kernels.authoring.tensors import bits, stored
 from kernelpick.kernels.authoring.tolerance import Tolerance
 
 Arguments = dict[str, Any]
@@ -26,11 +27,13 @@ def copy_of(value: Any) -> Any:
     """A copy with the same strides, where `clone` would make a view with gaps dense."""
     if not isinstance(value, torch.Tensor):
         return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device).copy_(value)
+    copy = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    bits(stored(copy)).copy_(bits(stored(value)))
+    return copy
 
 
 def bytes_of(values: Iterable[Any]) -> int:
-    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    return sum(stored(value).nbytes for value in values if isinstance(value, torch.Tensor))
 
 
 class Case:
@@ -43,7 +46,8 @@ class Case:
         # A reference gives None for scratch memory, which may hold anything afterwards.
         self._written, self._wanted = set(wanted), {name: value for name, value in wanted.items() if value is not None}
         tolerance = op.tolerance(shape)
-        self._tolerances = dict.fromkeys(self._wanted, tolerance) if isinstance(tolerance, Tolerance) else tolerance
+        given = dict.fromkeys(self._wanted, tolerance) if isinstance(tolerance, Tolerance) else tolerance
+        self._tolerances = {name: given[name].suited_to(self._pristine[name].dtype) for name in self._wanted}
         self.nbytes = bytes_of([*self._pristine.values(), *self._wanted.values()])
 
     def arguments(self) -> Arguments:
@@ -53,7 +57,7 @@ class Case:
         """Overwrites another call's tensors, as an engine does between replays of a graph."""
         for name, value in self._pristine.items():
             if isinstance(value, torch.Tensor):
-                arguments[name].copy_(value)
+                bits(stored(arguments[name])).copy_(bits(stored(value)))
 
     def check(self, run: Callable[..., None]) -> Verdict:
         arguments = self.arguments()
@@ -84,5 +88,4 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if all(t.is_contiguous() and not t.storage_offset() for t in (a, b)) and a.nbytes and a.nbytes % 8 == 0:
         # Eight bytes at a time is several times faster.
         return torch.equal(a.view(-1).view(torch.int64), b.view(-1).view(torch.int64))
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(a.element_size(), torch.int64)
-    return torch.equal(a.view(bits), b.view(bits))
+    return torch.equal(bits(a), bits(b))
