@@ -11,12 +11,12 @@ from pathlib import Path
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.imported.rows import ImportedRow
+from kernelpick.core.text import decode
 from kernelpick.engines.aiter import csv_rows as aiter_csv
 from kernelpick.engines.aiter import triton_configs as aiter_triton
 from kernelpick.engines.aiter.tables import PLAN_ADVICE
 from kernelpick.engines.formats import nearest
 from kernelpick.engines.formats.reading import Declined, Reading
-from kernelpick.engines.formats.text import decode
 from kernelpick.store import bundle
 
 MAX_BYTES = 32 * 2**20

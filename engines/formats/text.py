@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import functools
 import io
@@ -12,17 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.text import decode
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 50
 MAX_COLUMNS = 1024
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -33,22 +26,6 @@ def read_text(path: Path, max_bytes: int) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     return decode(data, path, max_bytes)
-
-
-def decode(data: bytes, path: Path, max_bytes: int) -> str:
-    """`read_text` for a file that has been read already."""
-    if len(data) > max_bytes:
-        raise InputError(f"{path} is over the {max_bytes / 2**20:g} MiB limit; split it")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    advice = f"{path} is not text in UTF-8, or in UTF-16 with a byte-order mark"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{advice} (line {line}). Save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{advice} (it holds zero bytes). Save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @dataclass(frozen=True)

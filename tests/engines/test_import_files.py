@@ -35,7 +35,7 @@ SAVED = {
     "capitals": CLEAN.upper().replace("TILE", "tile"),
     "words": CLEAN.replace("kernelName", "Kernel Name").replace("cu_num", "CU num"),
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n"),
-    "title": f'sep=,\n"Tuned, on M, N\n\n{CLEAN}',
+    "title": f'sep=,\n"Tuned in µs, on M, N\n\n{CLEAN}',
     "padded": CLEAN.replace(",", " , "),
     "quoted": "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
     "empty columns": "\n".join(f",{line},," for line in CLEAN.splitlines()),
@@ -45,13 +45,13 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "windows-1252"])
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, encoding):
     path = write(tmp_path / GEMM_FILE, CLEAN)
     clean = snapshot_of(path)
     assert ask(clean, GEMM, "gfx950", 16, N=512, K=64).latency_us == 2.125
     for name, text in SAVED.items():
-        path.write_bytes(text.removeprefix("\ufeff" * (encoding == "utf-16")).encode(encoding))
+        path.write_bytes(text.removeprefix("\ufeff" * (encoding != "utf-8")).encode(encoding))
         assert (snapshot_of(path).digest, survey([path], None).readings[0].rejected) == (clean.digest, []), name
 
 

@@ -33,11 +33,11 @@ def read(tmp_path):
     return from_text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "windows-1252"])
 def test_a_file_and_python_give_the_same_campaign(read, encoding):
     workload = Workload(op="router_projection", shape={"hidden": 7168, "experts": 896}, tokens=(1, 8, 16))
-    campaign = read(GOOD.replace("\n", "\r\n").encode(encoding))
-    assert campaign == Campaign(name="kimi-k3-router", budget=300, workloads=[workload])
+    campaign = read(GOOD.replace("\n", "\r\n").replace("kimi-k3-router", "café €").encode(encoding))
+    assert campaign == Campaign(name="café €", budget=300, workloads=[workload])
     [plan] = plan_families(campaign, OPS, CPU)
     assert (plan.sizes, plan.family["dtype"]) == ([1, 8, 16], "bf16")
 
@@ -180,14 +180,15 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
     [
         ("", "must hold a mapping"),
         ("- 1", "must hold a mapping"),
-        (b"\x80\x81\x00", "not YAML text"),
+        (b"\x80\x81\x00", "holds zero bytes"),
         ("#" * (MAX_BYTES + 1), "1 MiB limit"),
         ("[" * 50, "16 levels"),
         (ALIASES, "100000 values"),
+        (f"a: &a '{'1;' * 9000}'\nb: &b [{'*a, ' * 20}]\nc: [{'*b, ' * 20}]", "aliases expand to over 2 MiB"),
         (GOOD.replace("[1, 8, 16]", str([*range(1, MAX_SIZES + 2)])), "at most 256"),
         (f"workloads: [&w {{op: toy, tokens: 1}}{', *w' * MAX_WORKLOADS}]", "at most 1000"),
     ],
-    ids=["empty", "list", "binary", "large", "deep", "aliases", "sizes", "workloads"],
+    ids=["empty", "list", "binary", "large", "deep", "aliases", "aliased text", "sizes", "workloads"],
 )
 def test_a_file_beyond_the_limits_is_refused_briefly(read, text, message):
     with pytest.raises(InputError, match=rf"mine\.yaml.*{message}") as refusal:

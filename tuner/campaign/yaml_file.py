@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 import re
 from typing import Any
@@ -10,9 +9,11 @@ from typing import Any
 import yaml
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.text import decode
 from kernelpick.tuner.campaign.limits import MAX_BYTES, MAX_NODES
 
 MAX_DEPTH = 16
+_MAX_EXPANDED = 2 * MAX_BYTES
 # A first line of text that is no key, comment or piece of YAML's syntax.
 _TITLE = re.compile(r"[^\W_](?:(?!:\s|:$).)*")
 
@@ -77,18 +78,15 @@ def _grouped(left: yaml.Node, right: yaml.Node) -> yaml.MarkedYAMLError:
 
 
 def read_yaml(data: bytes, origin: str) -> Any:
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{origin} is over the {MAX_BYTES >> 20} MiB limit; split it")
+    text = decode(data, origin, MAX_BYTES).replace("\xa0", " ")  # Web pages and chats indent with no-break spaces.
+    text = re.sub(r"(?<![ \t])[ \t]+(?=\n|\Z)", "", text)  # YAML refuses a tab even on a blank line.
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        text = text.replace("\xa0", " ")  # Web pages and chats indent with no-break spaces.
-        text = re.sub(r"(?<![ \t])[ \t]+(?=[\r\n]|\Z)", "", text)  # YAML refuses a tab even on a blank line.
         _check_extent(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         raise InputError(f"{origin}, {_describe(error, text.splitlines())}") from None
     except (yaml.YAMLError, ValueError, LookupError) as error:
-        raise InputError(f"{origin} is not YAML text in UTF-8 or UTF-16: {str(error).splitlines()[0]}") from None
+        raise InputError(f"{origin} is not YAML text: {str(error).splitlines()[0]}") from None
 
 
 def _describe(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
@@ -106,16 +104,23 @@ def _describe(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
 
 
 def _check_extent(text: str) -> None:
-    """Counts nodes as aliases would expand them, before anything is built."""
-    open_nodes: list[tuple[str | None, int]] = []
-    anchored: dict[str | None, int] = {}
-    count = 0
+    """Counts nodes and characters as aliases would expand them, before anything is built."""
+    open_nodes: list[tuple[str | None, int, int]] = []
+    anchored: dict[str | None, tuple[int, int]] = {}
+    count = length = 0
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        nodes, characters = 1, 0
         if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, count))
+            open_nodes.append((event.anchor, count, length))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = open_nodes.pop()
-            anchored[anchor] = count - before
-        count += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            anchor, nodes_before, characters_before = open_nodes.pop()
+            anchored[anchor] = count - nodes_before, length - characters_before
+        elif isinstance(event, yaml.ScalarEvent):
+            nodes, characters = anchored[event.anchor] = 1, len(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            nodes, characters = anchored.get(event.anchor, (1, 0))
+        count, length = count + nodes, length + characters
         if len(open_nodes) > MAX_DEPTH or count > MAX_NODES:
             raise _marked(f"over the limit of {MAX_DEPTH} levels or {MAX_NODES} values", event.start_mark)
+        if length > _MAX_EXPANDED:
+            raise _marked(f"its aliases expand to over {_MAX_EXPANDED >> 20} MiB; split it", event.start_mark)
