@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from kernelpick.cli import doctor, lookups, plan, report, screen, serve, snapshots, transfer, tune
-from kernelpick.cli.common import note, print_json
+from kernelpick.cli.common import Escaping, note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
 app = typer.Typer(
@@ -57,6 +57,7 @@ def main() -> None:
     """Exits 0 on success, 2 for bad input and 1 otherwise."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's name for a campaign may not fit the locale.
+    sys.stdout, sys.stderr = (stream and Escaping(stream) for stream in (sys.stdout, sys.stderr))
     try:
         app(prog_name="kernelpick")
     except SystemExit as ended:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +15,7 @@ from kernelpick.core.errors import InputError, KernelpickError, show
 from kernelpick.core.files import write_whole
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.core.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -107,18 +109,27 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
+class Escaping:
+    """A stream that writes control characters as escapes. Names from files are printed, and terminals obey those."""
+
+    def __init__(self, stream: Any) -> None:
+        self.unescaped = stream
+
+    def write(self, text: str) -> Any:
+        return self.unescaped.write(printable(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unescaped, name)
+
+
 def note(message: str) -> None:
-    typer.echo(message, err=True)
+    print(message, file=sys.stderr, flush=True)
 
 
 def console(stderr: bool = False) -> Console:
-    """Markup is off, so that users' names print as they are. Into a pipe, lines are not wrapped."""
-    from rich.console import Console
+    from kernelpick.cli.rich_console import PlainConsole
 
-    screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not screen.is_terminal:
-        screen.width = 240
-    return screen
+    return PlainConsole(sys.stderr if stderr else sys.stdout)
 
 
 def table(*columns: str) -> Table:
