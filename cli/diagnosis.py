@@ -46,7 +46,7 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Finding:
     """A `fault` stops GPU tuning. Anything else is advice."""
 
     problem: str
@@ -117,19 +117,19 @@ def _describe(index: int) -> dict[str, Any]:
     }
 
 
-def diagnose(facts: Facts) -> list[Problem]:
+def diagnose(facts: Facts) -> list[Finding]:
     is_amd = facts.kfd != "absent" or facts.amd_on_bus
     problems = list(_access(facts) if is_amd and not facts.devices else ())
     if facts.torch is None:
         fix = _ROCM_TORCH if is_amd else "pip install 'kernelpick[tuner]'; serving and resolving work without it"
-        return [*problems, Problem(f"torch cannot be imported: {facts.torch_error}", fix)]
+        return [*problems, Finding(f"torch cannot be imported: {facts.torch_error}", fix)]
     if not facts.devices:
         build = "CUDA" if facts.cuda else "ROCm" if facts.rocm else "CPU"
         if is_amd and not facts.rocm:
-            problems.append(Problem(f"this machine has an AMD GPU, but torch is a {build} build", _ROCM_TORCH))
+            problems.append(Finding(f"this machine has an AMD GPU, but torch is a {build} build", _ROCM_TORCH))
         elif facts.nvidia_driver and not facts.cuda:
             problems.append(
-                Problem(
+                Finding(
                     f"this machine has an NVIDIA GPU, but torch is a {build} build", "install a CUDA build of torch"
                 )
             )
@@ -139,40 +139,40 @@ def diagnose(facts: Facts) -> list[Problem]:
         if has_gpu:
             cause = facts.device_error or "the driver may be older than torch's runtime"
             problems.append(
-                Problem(f"torch sees no GPU: {cause}", f"check that {'rocminfo' if is_amd else 'nvidia-smi'} lists it")
+                Finding(f"torch sees no GPU: {cause}", f"check that {'rocminfo' if is_amd else 'nvidia-smi'} lists it")
             )
         else:
             problems.append(
-                Problem(
+                Finding(
                     "there is no GPU, so campaigns run on target cpu", "`kernelpick screen` compiles for one", False
                 )
             )
     if facts.left_out:
         lacks = "; ".join(f"{', '.join(variants)} (no {module})" for module, variants in facts.left_out.items())
         fix = "to time winners against AITER, install it from https://github.com/ROCm/aiter; PyPI's aiter is unrelated"
-        problems.append(Problem(f"tuning leaves out {lacks}", fix, False))
+        problems.append(Finding(f"tuning leaves out {lacks}", fix, False))
     return [*problems, *_toolchain(facts, is_amd, has_gpu)]
 
 
-def _access(facts: Facts) -> Iterator[Problem]:
+def _access(facts: Facts) -> Iterator[Finding]:
     docker = "in Docker, pass --device /dev/kfd --device /dev/dri"
     if facts.kfd == "absent":
-        yield Problem("there is an AMD accelerator, but no /dev/kfd", f"load the amdgpu driver; {docker}")
+        yield Finding("there is an AMD accelerator, but no /dev/kfd", f"load the amdgpu driver; {docker}")
     elif facts.kfd == "denied" or not facts.render_nodes_usable:
-        yield Problem(
+        yield Finding(
             f"this user cannot open {'/dev/kfd' if facts.kfd == 'denied' else 'any /dev/dri/renderD* node'}",
             f"join the render and video groups and log in again; {docker} and --group-add with the host's render gid",
         )
 
 
-def _hidden(facts: Facts, is_hip: bool, has_gpu: bool) -> Iterator[Problem]:
+def _hidden(facts: Facts, is_hip: bool, has_gpu: bool) -> Iterator[Finding]:
     environment, selector = facts.environment, visibility.selector(facts.environment, is_hip)
     names = [name for name in ([visibility.ROCR] if is_hip else []) + [selector] if name in environment]
     lists = {name: visibility.entries(environment[name]) for name in names}
     if len(lists) == 2 and lists[visibility.ROCR]:
         left = len(lists[visibility.ROCR])
         if any(entry.isdecimal() and int(entry) >= left for entry in lists[selector]):
-            yield Problem(
+            yield Finding(
                 f"{selector}={environment[selector]} counts within the {left} that "
                 f"{visibility.ROCR}={environment[visibility.ROCR]} leaves",
                 f"use indices below {left}, or unset one of the two",
@@ -187,33 +187,33 @@ def _hidden(facts: Facts, is_hip: bool, has_gpu: bool) -> Iterator[Problem]:
             if hides_all
             else "may hide some GPUs"
         )
-        yield Problem(f"{name}={environment[name]!r} {what}", f"unset {name} to see them all", hides_all and has_gpu)
+        yield Finding(f"{name}={environment[name]!r} {what}", f"unset {name} to see them all", hides_all and has_gpu)
     if (
         selector == visibility.HIP
         and visibility.CUDA in environment
         and environment[visibility.CUDA] != environment[selector]
     ):
-        yield Problem(f"{visibility.CUDA} is ignored, since {visibility.HIP} is set", "unset one of the two", False)
+        yield Finding(f"{visibility.CUDA} is ignored, since {visibility.HIP} is set", "unset one of the two", False)
 
 
 def _release(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", text)[:2])
 
 
-def _toolchain(facts: Facts, is_amd: bool, has_gpu: bool) -> Iterator[Problem]:
+def _toolchain(facts: Facts, is_amd: bool, has_gpu: bool) -> Iterator[Finding]:
     if facts.triton is None:
         rocm = "install the Triton that came with your ROCm torch (triton-rocm, or AMD's triton wheel), not PyPI's"
         fix = rocm if is_amd or facts.rocm else "pip install triton"
-        yield Problem(f"Triton cannot be imported: {facts.triton_error}", fix, has_gpu)
+        yield Finding(f"Triton cannot be imported: {facts.triton_error}", fix, has_gpu)
     elif not (3, 6) <= _release(facts.triton) <= (3, 9):
-        yield Problem(
+        yield Finding(
             f"Triton {facts.triton} is outside 3.6 to 3.9", "run `kernelpick selftest`", _release(facts.triton) < (3, 6)
         )
     if _release(facts.torch or "") < (2, 10):
-        yield Problem(
+        yield Finding(
             f"torch {facts.torch} is older than 2.10", _ROCM_TORCH if is_amd else "pip install --upgrade torch"
         )
     if facts.environment.get("TRITON_INTERPRET", "0") != "0":
-        yield Problem("TRITON_INTERPRET is set, and interpreted kernels are never timed", "unset it", has_gpu)
+        yield Finding("TRITON_INTERPRET is set, and interpreted kernels are never timed", "unset it", has_gpu)
     if "HSA_OVERRIDE_GFX_VERSION" in facts.environment:
-        yield Problem("HSA_OVERRIDE_GFX_VERSION files winners under another architecture", "unset it", False)
+        yield Finding("HSA_OVERRIDE_GFX_VERSION files winners under another architecture", "unset it", False)

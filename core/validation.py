@@ -7,11 +7,11 @@ from typing import Any
 
 from kernelpick.core.errors import show, unknown
 
-Problem = Mapping[str, Any]
+ErrorDetails = Mapping[str, Any]
 Place = Sequence[int | str]
 
 
-def first_problem(problems: Iterable[Problem]) -> Problem:
+def first_problem(problems: Iterable[ErrorDetails]) -> ErrorDetails:
     """A mistyped key is also reported as a missing one, and is the more useful to hear of."""
     return min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
 
@@ -21,7 +21,7 @@ def path_of(place: Place) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
 
 
-def explain(problem: Problem, place: Place, keys: Iterable[str]) -> str:
+def explain(problem: ErrorDetails, place: Place, keys: Iterable[str]) -> str:
     """`keys` are the valid ones in the mapping that `place` ends in."""
     where = path_of(place)
     if problem["type"] == "extra_forbidden":

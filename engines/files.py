@@ -16,7 +16,7 @@ from kernelpick.engines.formats.text import read_text
 from kernelpick.engines.planner.draft import Draft
 from kernelpick.engines.planner.model import plan_model
 from kernelpick.engines.planner.options import Options
-from kernelpick.engines.planner.rows import Tally
+from kernelpick.engines.planner.rows import RowCounts
 from kernelpick.engines.tunableop import is_tunableop, plan_tunableop
 
 MAX_BYTES = 16 * 2**20
@@ -31,7 +31,7 @@ class Plan:
 
     name: str
     draft: Draft
-    lists: Sequence[Tally]
+    lists: Sequence[RowCounts]
 
     @property
     def remarks(self) -> list[str]:
@@ -115,7 +115,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _account(tally: Tally) -> list[str]:
+def _account(tally: RowCounts) -> list[str]:
     counts = tally.to_dict()
     outcomes = ", ".join(f"{counts[name]} {name}" for name in ("planned", "duplicate", "skipped", "rejected"))
     report = [f"{tally.path} ({tally.format}): {counts['rows']} rows, {outcomes}"]

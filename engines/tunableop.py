@@ -8,9 +8,9 @@ from pathlib import Path
 
 from kernelpick.core.errors import InputError, show
 from kernelpick.engines.formats.text import split_rows
-from kernelpick.engines.planner.draft import Call, Draft
+from kernelpick.engines.planner.draft import Draft, ModelCall
 from kernelpick.engines.planner.options import DTYPES, Options
-from kernelpick.engines.planner.rows import BadRowError, Tally
+from kernelpick.engines.planner.rows import BadRowError, RowCounts
 
 _FIRST_ROW = re.compile(
     r'^[ \t",;|]{0,20}(?:validator|\w{0,40}tunableop_[\w:<>]{1,100})[ "\xa0]{0,200}([,;\t|])[ "\xa0]{0,200}\w',
@@ -24,8 +24,8 @@ def is_tunableop(text: str) -> bool:
     return bool(_FIRST_ROW.search(text))
 
 
-def plan_tunableop(text: str, path: Path, options: Options, draft: Draft) -> Tally:
-    tally = Tally(str(path), "TunableOp")
+def plan_tunableop(text: str, path: Path, options: Options, draft: Draft) -> RowCounts:
+    tally = RowCounts(str(path), "TunableOp")
     first = _FIRST_ROW.search(text)
     assert first
     title_lines = text.count("\n", 0, first.start())
@@ -37,7 +37,7 @@ def plan_tunableop(text: str, path: Path, options: Options, draft: Draft) -> Tal
     return tally
 
 
-def _gemm(cells: list[str]) -> tuple[int, list[Call]]:
+def _gemm(cells: list[str]) -> tuple[int, list[ModelCall]]:
     if len(cells) < 2 or not (operator := _OPERATOR.fullmatch(cells[0].lower())):
         raise BadRowError(f"expected an operator such as GemmTunableOp_Half_TN and a signature, got {show(cells[0])}")
     kind, dtype, layout = operator.groups()
@@ -49,4 +49,6 @@ def _gemm(cells: list[str]) -> tuple[int, list[Call]]:
         raise BadRowError(f"expected a signature such as tn_4096_8_1024, got {show(cells[1])}")
     # BLAS is column-major, so the output's width comes first.
     n, tokens, k = map(int, signature.groups())
-    return tokens, [Call("GEMM", "gemm", {"n": n, "k": k, "dtype": DTYPES.get(dtype, dtype), "bias": kind != "gemm"})]
+    return tokens, [
+        ModelCall("GEMM", "gemm", {"n": n, "k": k, "dtype": DTYPES.get(dtype, dtype), "bias": kind != "gemm"})
+    ]

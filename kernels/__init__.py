@@ -1,7 +1,7 @@
 """Ops, and the interface for writing more.
 
 Each op's function resolves for its tensors' device and launches the choice. The functions are those that
-the folders under `ops/` export.
+the folders under `ops/` export, and each has its reference beside it, as `gemm_torch`.
 """
 
 from __future__ import annotations

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.spec.op import ENTRY_POINTS
 from kernelpick.kernels import ops
 from kernelpick.kernels.authoring.op import Op
+from kernelpick.kernels.runtime.references import reference_of
 
 
 def _builtin_modules() -> list[ModuleType]:
@@ -23,7 +25,8 @@ def _builtin_modules() -> list[ModuleType]:
 
 
 def builtin_exports() -> dict[str, Any]:
-    return {name: getattr(module, name) for module in _builtin_modules() for name in module.__all__}
+    exports = {name: getattr(module, name) for module in _builtin_modules() for name in module.__all__}
+    return exports | {f"{name}_torch": reference_of(each) for name, each in exports.items() if inspect.isfunction(each)}
 
 
 def builtin_ops() -> dict[str, Op]:

@@ -8,7 +8,8 @@ import torch
 
 from kernelpick import kernels
 from tests.support import interpreter
-from tests.support.kernel_checks import INTERPRETED
+from tests.support.harness import NO_SHARED
+from tests.support.kernel_checks import INTERPRETED, assert_each_variant_launched
 
 if INTERPRETED:
     interpreter.mend_bf16()
@@ -20,6 +21,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+def pytest_terminal_summary(terminalreporter):
+    if count := sum(NO_SHARED in str(report.longrepr) for report in terminalreporter.stats.get("skipped", ())):
+        terminalreporter.section(f"INCOMPLETE: {count} tests did not run, since each {NO_SHARED}", red=True, bold=True)
+
+
 @pytest.fixture(autouse=True)
 def own_settings(tmp_path, monkeypatch):
     """No test sees the user's database or source, or another test's resolver."""
@@ -29,6 +35,12 @@ def own_settings(tmp_path, monkeypatch):
         monkeypatch.delenv(f"KERNELPICK_{name}", raising=False)
     yield
     kernels.use_resolver(None)
+
+
+@pytest.fixture(autouse=True)
+def no_variant_goes_unchecked():
+    yield
+    assert_each_variant_launched()
 
 
 @pytest.fixture

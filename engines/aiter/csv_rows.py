@@ -15,7 +15,7 @@ from kernelpick.core.values import Value, Values
 from kernelpick.engines.aiter import cells
 from kernelpick.engines.aiter.tables import COLUMNS, DETAILS, TIMES, decline_by_name, layout_of
 from kernelpick.engines.formats.reading import Reading
-from kernelpick.engines.formats.text import Row, Table, column_key, read_table
+from kernelpick.engines.formats.text import CsvRow, Table, column_key, read_table
 
 # AITER's own inference, for tables from before the gfx column.
 _ARCH_OF_UNITS = {256: "gfx950", 304: "gfx942", 80: "gfx942"}
@@ -77,7 +77,7 @@ class _Reader:
         self._family = functools.cache(self._read_family)
         self._target = functools.cache(self._read_target)
 
-    def row(self, row: Row) -> ImportedRow:
+    def row(self, row: CsvRow) -> ImportedRow:
         cell = row.cells
         if row.surplus:
             raise InputError(f"it has cells under no heading, such as {show(row.surplus[0])}")

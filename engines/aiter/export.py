@@ -13,7 +13,7 @@ from kernelpick.core.snapshot.imported.compose import first_activation
 from kernelpick.core.snapshot.imported.rows import ImportedRow, by_slot, standing
 from kernelpick.core.spec.imported import OPS
 from kernelpick.engines.aiter import triton_configs as aiter_triton
-from kernelpick.engines.aiter.tables import LAYOUTS, Layout
+from kernelpick.engines.aiter.tables import LAYOUTS, TableLayout
 
 
 def row_files(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, str]:
@@ -47,7 +47,7 @@ def _by_op(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, list
     return found
 
 
-def _table(layout: Layout, rows: Sequence[ImportedRow]) -> str:
+def _table(layout: TableLayout, rows: Sequence[ImportedRow]) -> str:
     extra = sorted({name for row in rows for name in row.entries[0][1]} - set(layout.columns))
     out = io.StringIO()
     writer = csv.DictWriter(out, [*layout.columns, *extra], extrasaction="ignore", lineterminator="\n")
@@ -64,7 +64,7 @@ def _table(layout: Layout, rows: Sequence[ImportedRow]) -> str:
     return out.getvalue()
 
 
-def _in_order(layout: Layout, rows: Iterable[ImportedRow]) -> Iterable[ImportedRow]:
+def _in_order(layout: TableLayout, rows: Iterable[ImportedRow]) -> Iterable[ImportedRow]:
     """By device, family and size. AITER lends a MoE shape's first row to other activations, so that one stays first."""
     names = [field.name for field in OPS[layout.op].fields if field.name != "act_type"]
     groups = defaultdict(list)

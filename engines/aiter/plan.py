@@ -8,21 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.engines.formats.text import Row, Table, read_table
-from kernelpick.engines.planner.draft import Call, Draft
+from kernelpick.engines.formats.text import CsvRow, Table, read_table
+from kernelpick.engines.planner.draft import Draft, ModelCall
 from kernelpick.engines.planner.experts import Experts, mxfp4_calls, vllm_call
 from kernelpick.engines.planner.options import DTYPES, Options
-from kernelpick.engines.planner.rows import BadRowError, Cells, Tally
+from kernelpick.engines.planner.rows import BadRowError, Cells, RowCounts
 
 _GEMM = ("m", "n", "k")
 _MOE = ("token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype", "q_dtype_w", "q_type")
 _GDN = ("b", "sq", "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim", "dtype", "state_dtype")
 _PREFILL = ("total_chunks", "max_seq_chunks", "is_varlen")
 _ACTIVATIONS = {"silu": "silu", "swiglu": "gpt_oss", "situv2": "situ"}
-Reader = Callable[[Cells], tuple[int, list[Call]]]
+Reader = Callable[[Cells], tuple[int, list[ModelCall]]]
 
 
-def plan_aiter(text: str, path: Path, options: Options, draft: Draft) -> Tally:
+def plan_aiter(text: str, path: Path, options: Options, draft: Draft) -> RowCounts:
     known = {*_GEMM, *_MOE, *_GDN, *_PREFILL}
     if len(known.intersection(re.findall(r"\w+", text.lower()))) < 2:
         raise InputError(
@@ -31,13 +31,13 @@ def plan_aiter(text: str, path: Path, options: Options, draft: Draft) -> Tally:
         )
     table = read_table(text, str(path), known, least=2)
     kind, reader = _reader(table, path, options, draft)
-    tally = Tally(str(path), f"AITER {kind}")
+    tally = RowCounts(str(path), f"AITER {kind}")
     for row in table.rows:
         tally.take(row.line, functools.partial(_read, reader, row), draft, options.max_tokens)
     return tally
 
 
-def _read(reader: Reader, row: Row) -> tuple[int, list[Call]]:
+def _read(reader: Reader, row: CsvRow) -> tuple[int, list[ModelCall]]:
     if row.surplus:
         raise BadRowError("more cells than the header has. Remove them, and any comma inside a number")
     return reader(Cells(row.cells))
@@ -71,7 +71,7 @@ def _reader(table: Table, path: Path, options: Options, draft: Draft) -> tuple[s
     return "GEMM", _gemm
 
 
-def _no_op(reason: str, cells: Cells) -> tuple[int, list[Call]]:
+def _no_op(reason: str, cells: Cells) -> tuple[int, list[ModelCall]]:
     raise InputError(reason)
 
 
@@ -80,7 +80,7 @@ def _dtype(cells: Cells, column: str, default: str = "") -> str:
     return DTYPES.get(name, name)
 
 
-def _gemm(cells: Cells) -> tuple[int, list[Call]]:
+def _gemm(cells: Cells) -> tuple[int, list[ModelCall]]:
     tokens, n, k = map(cells.size, _GEMM)
     bias, dtype = cells.flag("bias"), _dtype(cells, "dtype", "bf16")
     out = _dtype(cells, "outdtype", dtype)
@@ -88,13 +88,13 @@ def _gemm(cells: Cells) -> tuple[int, list[Call]]:
         raise InputError("gemm takes neither scales nor shuffled weights")
     if (dtype, out, bias) == ("bf16", "fp32", False):
         shape = {"hidden": k, "experts": n, "round_to_bf16": False}
-        return tokens, [Call("GEMM with an fp32 result", "router_projection", shape)]
+        return tokens, [ModelCall("GEMM with an fp32 result", "router_projection", shape)]
     if out != dtype:
         raise InputError(f"no op makes {out} from {dtype}{' with a bias' if bias else ''}")
-    return tokens, [Call("GEMM", "gemm", {"n": n, "k": k, "dtype": dtype, "bias": bias})]
+    return tokens, [ModelCall("GEMM", "gemm", {"n": n, "k": k, "dtype": dtype, "bias": bias})]
 
 
-def _moe(options: Options, draft: Draft, cells: Cells) -> tuple[int, list[Call]]:
+def _moe(options: Options, draft: Draft, cells: Cells) -> tuple[int, list[ModelCall]]:
     tokens, model_dim, inter_dim, held, top_k = map(cells.size, _MOE[:5])
     activation, weights, scales = cells.word("act_type"), _dtype(cells, "q_dtype_w"), cells.word("q_type")
     experts = Experts(
@@ -116,8 +116,8 @@ def _moe(options: Options, draft: Draft, cells: Cells) -> tuple[int, list[Call]]
     return tokens, [vllm_call(experts, None if (weights, scales) == ("bf16", "no") else f"{weights} {scales}", ())]
 
 
-def _gdn(cells: Cells) -> tuple[int, list[Call]]:
+def _gdn(cells: Cells) -> tuple[int, list[ModelCall]]:
     tokens, *sizes = map(cells.size, _GDN[:6])
     shape = dict(zip(("steps", "key_heads", "value_heads", "key_dim", "value_dim"), sizes, strict=True))
     dtypes = {column: _dtype(cells, column) for column in _GDN[6:]}
-    return tokens, [Call("delta net decode", "gdn_decode", {**shape, **dtypes})]
+    return tokens, [ModelCall("delta net decode", "gdn_decode", {**shape, **dtypes})]

@@ -20,7 +20,7 @@ TIMES = ("us", "duration", "total_us", "soltimes")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """One table, with its present header. `config` has each column's value in the files from before it."""
 
     op: str
@@ -44,11 +44,11 @@ class Layout:
         return sum(name in columns for name in ("cu_num", "us1", "us2")) + ("us" in columns and "us1" in columns)
 
 
-def _ck(op: str, file: str, key: str, libtype: bool) -> Layout:
+def _ck(op: str, file: str, key: str, libtype: bool) -> TableLayout:
     header = f"{key},{'libtype,' * libtype}kernelId,splitK,us,kernelName,tflops,bw,errRatio"
     config: dict[str, Value | None] = {"kernelId": None, "splitK": 0, "kernelName": ""}
     tokens = "m" if key.islower() else "M"
-    return Layout(f"aiter.{op}", file, header, config | ({"libtype": "ck"} if libtype else {}), tokens)
+    return TableLayout(f"aiter.{op}", file, header, config | ({"libtype": "ck"} if libtype else {}), tokens)
 
 
 _MNK = "gfx,cu_num,M,N,K"
@@ -60,7 +60,7 @@ _MOE_CONFIG: dict[str, Value | None] = {"block_m": None, "ksplit": 0, "kernelNam
 LAYOUTS = {
     layout.op: layout
     for layout in (
-        Layout(
+        TableLayout(
             "aiter.bf16_gemm",
             "bf16_tuned_gemm",
             f"{_MNK},bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName,err_ratio,tflops,bw",
@@ -75,7 +75,7 @@ LAYOUTS = {
         _ck("a8w8_batched_gemm", "a8w8_tuned_batched_gemm", "gfx,cu_num,B,M,N,K", False),
         _ck("mxscale_batched_gemm", f"{_MXSCALE}_tuned", "gfx,b,m,n,k", True),
         _ck("mxscale_bpreshuffle_batched_gemm", f"{_MXSCALE}_bpreshuffle_tuned", "gfx,b,m,n,k", True),
-        Layout(
+        TableLayout(
             "aiter.fmoe",
             "tuned_fmoe",
             f"{_MOE_SIZES},{_MOE_KINDS},block_m,ksplit,us1,kernelName1,err1,us2,kernelName2,err2,us,"
@@ -83,7 +83,7 @@ LAYOUTS = {
             _MOE_CONFIG | {"run_1stage": 0, "xbf16": 0, "flat": 0},
             "token",
         ),
-        Layout(
+        TableLayout(
             "aiter.fhmoe",
             "tuned_fhmoe",
             f"{_MOE_SIZES},shared_expert_id,{_MOE_KINDS},hidden_pad,intermediate_pad,gate_mode,"
@@ -91,7 +91,7 @@ LAYOUTS = {
             _MOE_CONFIG,
             "token",
         ),
-        Layout(
+        TableLayout(
             "aiter.gdn_decode",
             "gdr_decode_tuned",
             "arch,dtype,state_dtype,b,sq,num_k_heads,num_v_heads,head_k_dim,head_v_dim,"
@@ -130,7 +130,7 @@ def _plain_name(path: Path) -> str:
     return re.sub(r"[\s-]+", "_", path.name.lower())
 
 
-def layout_of(path: Path, columns: Collection[str]) -> Layout:
+def layout_of(path: Path, columns: Collection[str]) -> TableLayout:
     """`columns` are keys. Several GEMM tables share a header, and then only the name tells."""
     if not any(column_key(name) in columns for layout in LAYOUTS.values() for name in layout.config):
         raise Declined(f"{path} {PLAN_ADVICE}")

@@ -12,7 +12,7 @@ from kernelpick.core.spec.rules import parse_rule
 from kernelpick.core.values import Value, Values, spell
 from kernelpick.engines.decorator.shapes import free_name, plain
 
-Row = tuple[Value, ...]
+Combination = tuple[Value, ...]
 # The value of a parameter in a config that leaves it out.
 UNSET = "unset"
 
@@ -39,7 +39,7 @@ class ConfigSpace:
             axes = {"config": list(dict.fromkeys(self.values_of(config)["config"] for config in configs))}
         self.params = {name: Param(values) for name, values in axes.items()}
 
-    def _row(self, config: Any) -> Row:
+    def _row(self, config: Any) -> Combination:
         given = config.all_kwargs()
         return tuple(plain(given.get(name, UNSET)) for name in self._names)
 
@@ -48,14 +48,14 @@ class ConfigSpace:
         return Values(config=spell(values, ",")) if self._is_spelt else values
 
 
-def _as_list(axes: Mapping[str, Sequence[Value]], rows: Sequence[Row]) -> str:
+def _as_list(axes: Mapping[str, Sequence[Value]], rows: Sequence[Combination]) -> str:
     """Short for configs that were picked one by one."""
     varying = {i: name for i, (name, values) in enumerate(axes.items()) if len(values) > 1}
     listed = (",".join(repr(row[i]) for i in varying) for row in rows)
     return f"[{','.join(varying.values())}] in [{','.join(f'[{row}]' for row in listed)}]"
 
 
-def _as_tree(axes: Mapping[str, Sequence[Value]], rows: Sequence[Row]) -> str:
+def _as_tree(axes: Mapping[str, Sequence[Value]], rows: Sequence[Combination]) -> str:
     """Short for a product, or one with a filter: the values of a parameter that allow the same rest share a clause."""
     if len(rows) == math.prod(map(len, axes.values())):
         return "True"

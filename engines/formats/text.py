@@ -29,7 +29,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 @dataclass(frozen=True)
-class Row:
+class CsvRow:
     """`cells` are stripped, and keyed by `column_key`.
 
     Attributes:
@@ -48,7 +48,7 @@ class Table:
     """`columns` maps each `column_key` to the heading as it is written, in the file's order."""
 
     columns: dict[str, str]
-    rows: list[Row]
+    rows: list[CsvRow]
 
 
 def column_key(heading: str) -> str:
@@ -127,5 +127,5 @@ def _table(lines: Iterator[tuple[int, list[str]]], origin: str, key_of: Callable
         if not keys[0] and cells[0].isdigit():  # pandas and R number the rows, under no heading.
             cells[0] = ""
         surplus = tuple(filter(None, [cells[place] for place in unnamed] + cells[len(keys) :]))
-        rows.append(Row(line, {key: cell for key, cell in zip(keys, cells, strict=False) if key}, missing, surplus))
+        rows.append(CsvRow(line, {key: cell for key, cell in zip(keys, cells, strict=False) if key}, missing, surplus))
     return Table({key: heading for key, heading in zip(keys, headings, strict=False) if key}, rows)

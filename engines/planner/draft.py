@@ -21,7 +21,7 @@ _SECONDS_PER_VLLM_SIZE = 10
 _MAX_MINUTES = 24 * 60
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """`part` says what it is in the model."""
 
     part: str
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Family:
+class DraftFamily:
     """`shape` leaves out the defaults, and so the fields that the tuner chooses. `calls` has each token count."""
 
     op: str
@@ -49,11 +49,11 @@ class Draft:
         self._engine = engine
         self._ops = {name: (spec.fields, spec.requires) for name, spec in shipped().ops.items()}
         self._ops[vllm.NAME] = (vllm.FIELDS, vllm.REQUIRES)
-        self.families: dict[tuple[str, Values], Family] = {}
+        self.families: dict[tuple[str, Values], DraftFamily] = {}
         self.skipped: dict[str, dict[str, None]] = {}
         self.assumed: dict[str, None] = {}
 
-    def key(self, call: Call) -> tuple[str, Values]:
+    def key(self, call: ModelCall) -> tuple[str, Values]:
         """One spelling for the call's family. Raises `InputError` for one that the op does not take."""
         if self._engine and call.op != vllm.NAME:
             raise InputError("vLLM reads no winners for these. To call kernelpick's own ops, plan without --engine")
@@ -66,14 +66,14 @@ class Draft:
             raise InputError(f"{call.op} {objection}")
         return call.op, Values({f.name: family[f.name] for f in fields if family[f.name] != f.default})
 
-    def add(self, call: Call, tokens: Iterable[int], calls: int = 1) -> None:
+    def add(self, call: ModelCall, tokens: Iterable[int], calls: int = 1) -> None:
         """Skips the part if the op does not take its shape."""
         try:
             key = self.key(call)
         except InputError as error:
             self.skip(call.part, str(error))
             return
-        family = self.families.setdefault(key, Family(*key))
+        family = self.families.setdefault(key, DraftFamily(*key))
         family.parts[call.part] = None
         for size in tokens:
             family.calls[size] = family.calls.get(size, 0) + calls

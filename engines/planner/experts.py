@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelpick.core.errors import InputError
-from kernelpick.engines.planner.draft import Call
+from kernelpick.engines.planner.draft import ModelCall
 from kernelpick.engines.vllm.triton_moe import fields as vllm
 
 
@@ -26,23 +26,23 @@ class Experts(NamedTuple):
         return {"model_dim": self.model_dim, "inter_dim": self.inter_dim, "experts": self.held, "top_k": self.top_k}
 
 
-def mxfp4_calls(experts: Experts) -> list[Call]:
+def mxfp4_calls(experts: Experts) -> list[ModelCall]:
     """Those of `kernels.moe_experts`. The layout is left to the tuner."""
     _expect_bf16(experts)
     return [
-        Call("expert sorting", "moe_sort", {"experts": experts.held, "top_k": experts.top_k}),
-        Call("experts' gate and up", "moe_stage1", {**experts.sizes, "activation": experts.activation}),
-        Call("experts' down", "moe_stage2", experts.sizes),
+        ModelCall("expert sorting", "moe_sort", {"experts": experts.held, "top_k": experts.top_k}),
+        ModelCall("experts' gate and up", "moe_stage1", {**experts.sizes, "activation": experts.activation}),
+        ModelCall("experts' down", "moe_stage2", experts.sizes),
     ]
 
 
-def vllm_call(experts: Experts, method: str | None, block: Sequence[int]) -> Call:
+def vllm_call(experts: Experts, method: str | None, block: Sequence[int]) -> ModelCall:
     """`method` is how the weights are quantised, if they are, with a scale for each `block`."""
     _expect_bf16(experts)
     if method and (method, *block) != ("fp8", vllm.SCALE_BLOCK, vllm.SCALE_BLOCK):
         raise InputError(f"the weights are {method}, and {vllm.NAME} takes bf16, or FP8 in blocks of 128 x 128")
     dtype = "fp8_block" if method else "bf16"
-    return Call("experts", vllm.NAME, {**experts.sizes, "dtype": dtype, "expert_ranks": experts.ranks})
+    return ModelCall("experts", vllm.NAME, {**experts.sizes, "dtype": dtype, "expert_ranks": experts.ranks})
 
 
 def _expect_bf16(experts: Experts) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kernelpick.core.errors import InputError
 from kernelpick.core.values import Value
 from kernelpick.engines.planner.config import Config
-from kernelpick.engines.planner.draft import Call, Draft
+from kernelpick.engines.planner.draft import Draft, ModelCall
 from kernelpick.engines.planner.options import DECODE_TOKENS, TOKENS, Options
 from kernelpick.engines.planner.quantization import Quantization
 
@@ -25,7 +25,7 @@ class Rank:
 
     def add(self, part: str, op: str, calls: int, per_request: bool = False, **shape: Value) -> None:
         """A call that is `per_request` sees one row of each request, and so no prefill chunk."""
-        self.draft.add(Call(part, op, shape), self.options.sizes(DECODE_TOKENS if per_request else TOKENS), calls)
+        self.draft.add(ModelCall(part, op, shape), self.options.sizes(DECODE_TOKENS if per_request else TOKENS), calls)
 
     def shard(self, size: int, what: str) -> int:
         if size % self.options.tp:

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.engines.planner.draft import Call, Draft
+from kernelpick.engines.planner.draft import Draft, ModelCall
 
 _WHOLE = re.compile(r"\+?([0-9]{1,12})(?:[.,]00?)?")
 # A size is whole, so 1.024 can only be a thousand and more. 1.000 may be one.
@@ -23,7 +23,7 @@ class BadRowError(InputError):
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """What became of one file's rows. `left_out` has the lines for each outcome and reason."""
 
     path: str
@@ -41,7 +41,7 @@ class Tally:
         reasons = [{"outcome": kind, "reason": why, "lines": lines} for (kind, why), lines in self.left_out.items()]
         return {"path": self.path, "format": self.format, "rows": sum(counts.values()), **counts, "left_out": reasons}
 
-    def take(self, line: int, read: Callable[[], tuple[int, list[Call]]], draft: Draft, max_tokens: int) -> None:
+    def take(self, line: int, read: Callable[[], tuple[int, list[ModelCall]]], draft: Draft, max_tokens: int) -> None:
         """`read` gives the row's token count and its calls. They are planned all or none."""
         try:
             tokens, calls = read()

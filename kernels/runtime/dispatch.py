@@ -24,6 +24,8 @@ from kernelpick.kernels.authoring.op import Op
 from kernelpick.kernels.runtime import hardware
 from kernelpick.kernels.runtime.calls import Call
 from kernelpick.kernels.runtime.fallback import Fallback
+from kernelpick.kernels.runtime.references import run_reference
+from kernelpick.kernels.runtime.references import thread as _thread
 from kernelpick.resolver import Resolver
 from kernelpick.resolver.embedding import Embedding
 from kernelpick.resolver.tally import Counter, Question
@@ -175,6 +177,8 @@ def dispatch(op: Op, *arguments: Any, **shape: Any) -> None:
 
     The shape must settle each tensor's sizes, and the other arguments must be hashable.
     """
+    if _thread.refers:
+        return run_reference(op, arguments, shape)
     device = arguments[0].get_device()
     if device >= 0 and device != current_device():
         with torch.cuda.device(device):

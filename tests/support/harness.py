@@ -17,6 +17,7 @@ from kernelpick.store import Store
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
+NO_SHARED = "needs the golden vectors or samples in ../shared/data"
 PLANTED = str(Path(__file__).with_name("planted.py"))
 KERNELPICK = [sys.executable, "-m", "kernelpick.cli"]
 
@@ -60,9 +61,11 @@ def server(db):
 
 
 def shared(*parts):
+    """Only a missing folder is a reason to skip. A file that is missing from it fails."""
+    if not SHARED.exists():
+        pytest.skip(NO_SHARED)
     path = SHARED.joinpath(*parts)
-    if not path.exists():
-        pytest.skip(f"needs ../shared/data/{'/'.join(parts)}")
+    assert path.exists(), f"{path} is missing"
     return path
 
 

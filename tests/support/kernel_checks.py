@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from unittest import mock
 
 import torch
@@ -13,6 +14,7 @@ from kernelpick.tuner.child.check import Case
 from kernelpick.tuner.workflows import selftest
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+launched = {}
 
 
 def target_for(device):
@@ -41,6 +43,25 @@ def forced(op, choose):
         yield
 
 
+@contextlib.contextmanager
+def _if_it_fits(op, candidate):
+    """A sampled config may be too large for the device, and never launch. Not all of a variant's may."""
+    key = f"{op.name}'s {candidate.variant}"
+    try:
+        yield
+    except triton.OutOfResources as error:
+        launched.setdefault(key, False)
+        warnings.warn(f"{op.name}'s {candidate} was not checked: {error}", stacklevel=3)
+    else:
+        launched[key] = True
+
+
+def assert_each_variant_launched():
+    """Runs after every test."""
+    unchecked = [key for key in list(launched) if not launched.pop(key)]
+    assert not unchecked, f"no candidate of {', '.join(unchecked)} fits this device, so the test checked none"
+
+
 def every_variant(op, device, call, each=1):
     """What `call` gives as it is served, and then with the defaults and a sample of each variant's candidates."""
     shapes = []
@@ -48,7 +69,7 @@ def every_variant(op, device, call, each=1):
         call()
     yield "as served", call()
     for candidate in sample_candidates(op, shapes[0], target_for(device), each):
-        with forced(op, lambda shape, candidate=candidate: candidate), contextlib.suppress(triton.OutOfResources):
+        with forced(op, lambda shape, candidate=candidate: candidate), _if_it_fits(op, candidate):
             result = call()
             yield candidate, result
 
@@ -70,14 +91,11 @@ def replayed(call):
 
 def assert_matches_reference(op, candidate, shape, device):
     """Twice, on different inputs: a kernel that leaves state behind is right only the first time."""
-    for seed in (0, 1):
-        try:
-            verdict = Case(op, shape, device, seed, edge_cases=seed == 1).check(
-                lambda *a: op.runs[candidate.variant](candidate.config, *a)
-            )
-        except triton.OutOfResources:
-            return  # The tuner records these; they never launch.
-        assert verdict.problem is None, f"{candidate}: {verdict.problem}"
+    with _if_it_fits(op, candidate):
+        for seed in (0, 1):
+            case = Case(op, shape, device, seed, edge_cases=seed == 1)
+            problem = case.check(lambda *a: op.runs[candidate.variant](candidate.config, *a)).problem
+            assert problem is None, f"{candidate}: {problem}"
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     problem: str | None
     errors: dict[str, float]
 
@@ -59,12 +59,12 @@ class Case:
             if isinstance(value, torch.Tensor):
                 bits(stored(arguments[name])).copy_(bits(stored(value)))
 
-    def check(self, run: Callable[..., None]) -> Verdict:
+    def check(self, run: Callable[..., None]) -> CheckResult:
         arguments = self.arguments()
         run(*arguments.values())
         return self.judge(arguments)
 
-    def judge(self, arguments: Arguments) -> Verdict:
+    def judge(self, arguments: Arguments) -> CheckResult:
         comparisons = {
             name: self._tolerances[name].compare(arguments[name], wanted) for name, wanted in self._wanted.items()
         }
@@ -81,7 +81,7 @@ class Case:
             "worst_tolerance": allowed.worst,
             "rms_tolerance": allowed.rms,
         }
-        return Verdict("; ".join(problems) or None, {name: e for name, e in errors.items() if math.isfinite(e)})
+        return CheckResult("; ".join(problems) or None, {name: e for name, e in errors.items() if math.isfinite(e)})
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -22,7 +22,7 @@ from kernelpick.kernels.registry import find_ops
 from kernelpick.kernels.runtime import hardware
 from kernelpick.kernels.runtime.dispatch import use_snapshot
 from kernelpick.tuner.child import floor
-from kernelpick.tuner.child.check import Case, Verdict
+from kernelpick.tuner.child.check import Case, CheckResult
 from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.child.jobs import (
     BytesJob,
@@ -238,7 +238,7 @@ def _timed(op: Op, candidate: Candidate) -> Callable[..., None]:
     return functools.partial(getattr(run, "repeatable", run), candidate.config)
 
 
-def _passed(trial: Trial, case: Case, verdict: Verdict, context: str = "") -> Trial:
+def _passed(trial: Trial, case: Case, verdict: CheckResult, context: str = "") -> Trial:
     trial = replace(trial, errors=verdict.errors | {"seed": case.seed})
     if verdict.problem:
         raise _Failed(replace(trial, status="incorrect", detail=context + verdict.problem))

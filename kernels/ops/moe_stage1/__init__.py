@@ -20,7 +20,7 @@ from kernelpick.kernels.shared.experts import eager, families, traced
 from kernelpick.kernels.shared.experts.defaults import DEFAULTS
 from kernelpick.kernels.shared.experts.tiles import Config, Operands, launch_tiles, triton_variants
 from kernelpick.kernels.shared.mxfp4.layouts import Form
-from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
+from kernelpick.kernels.shared.mxfp4.weights import STAGE_OPS, Mxfp4Weights
 
 __all__ = ["moe_stage1"]
 
@@ -137,7 +137,7 @@ def _reference(
 
 
 ACTIVATION = Field("activation", default="silu", choices=list(ACTIVATIONS))
-OP = Op(
+OP = STAGE_OPS[1] = Op(
     name="moe_stage1",
     summary="A mixture of experts' gate and up projection: bf16 [tokens, model_dim] x MXFP4, with the activation.",
     fields=[*families.FIELDS, ACTIVATION],

@@ -19,7 +19,7 @@ from kernelpick.kernels.runtime.tracing import is_traced, opaque
 from kernelpick.kernels.shared.experts import eager, families, traced
 from kernelpick.kernels.shared.experts.defaults import DEFAULTS
 from kernelpick.kernels.shared.experts.tiles import Operands
-from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
+from kernelpick.kernels.shared.mxfp4.weights import STAGE_OPS, Mxfp4Weights
 
 __all__ = ["Mxfp4Weights", "moe_stage2"]
 
@@ -108,7 +108,7 @@ def _tolerance(shape: Shape) -> Tolerance:
 
 
 DETERMINISTIC = Field("deterministic", default=False)
-OP = Op(
+OP = STAGE_OPS[2] = Op(
     name="moe_stage2",
     summary="A mixture of experts' down projection: bf16 [tokens, top_k, inter_dim] x MXFP4, summed over the slots.",
     fields=[*families.FIELDS, DETERMINISTIC],

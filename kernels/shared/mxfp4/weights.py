@@ -10,12 +10,15 @@ from torch import Tensor
 
 from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.kernels.authoring.arguments import expect_size, expect_tensor
+from kernelpick.kernels.authoring.op import Op
 from kernelpick.kernels.runtime.dispatch import resolve_family
 from kernelpick.kernels.shared.mxfp4 import layouts
 from kernelpick.kernels.shared.mxfp4.layouts import GROUP, LAYOUTS, Form
 
 # Shuffling takes a few times the bytes that it moves, so it goes this many at a time.
 _CHUNK_BYTES = 2**26
+# The ops whose winners say which layout is best, by stage. Each enters itself.
+STAGE_OPS: dict[int, Op] = {}
 _AS_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 
@@ -161,15 +164,11 @@ class Mxfp4Weights:
         return type(self)(codes, scales, form._replace(wide=wide), stage)
 
     def _best_layout(self, device: torch.device, stage: int | None, top_k: int | None) -> str:
-        # The ops import this module.
-        from kernelpick.kernels.ops import moe_stage1, moe_stage2
-
-        ops = {1: moe_stage1.OP, 2: moe_stage2.OP}
         experts, n, k = self.shape
         known = {"experts": experts} | ({} if top_k is None else {"top_k": top_k})
         families = {2: {"model_dim": n, "inter_dim": k}} | ({} if n % 2 else {1: {"model_dim": k, "inter_dim": n // 2}})
         index = -1 if device.type == "cpu" else device.index
-        choices = [resolve_family(ops[s], index, known | families[s]) for s in families if stage in (None, s)]
+        choices = [resolve_family(STAGE_OPS[s], index, known | families[s]) for s in families if stage in (None, s)]
         return str(min(choices, key=lambda choice: choice.evidence == "none").fields["layout"])
 
     def to_plain(self) -> tuple[Tensor, Tensor]:
