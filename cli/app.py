@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli import doctor, lookups, plan, report, screen, serve, snapshots, transfer, tune
+from kernelpick.cli import accelerate, compare, doctor, lookups, plan, report, screen, serve, snapshots, transfer, tune
 from kernelpick.cli.common import Escaping, note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
@@ -23,6 +23,8 @@ app = typer.Typer(
 for command in (
     doctor.doctor,
     lookups.ops,
+    compare.compare,
+    accelerate.accelerate,
     plan.plan,
     tune.tune,
     tune.revalidate,

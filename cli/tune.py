@@ -31,7 +31,7 @@ Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the GPUs o
 _MAX_LISTED = 20
 
 
-def _seconds(budget: str) -> float:
+def seconds(budget: str) -> float:
     from kernelpick.tuner.campaign.definition import parse_duration
 
     try:
@@ -44,11 +44,11 @@ def read_campaign(file: str, budget: str | None) -> Campaign:
     from kernelpick.tuner.campaign.definition import Campaign
 
     campaign = Campaign.from_file(file)
-    return campaign if budget is None else campaign.model_copy(update={"budget": _seconds(budget)})
+    return campaign if budget is None else campaign.model_copy(update={"budget": seconds(budget)})
 
 
 @contextlib.contextmanager
-def _tuning(ray: str | None, until_stopped: bool = False) -> Iterator[Any]:
+def tuning_progress(ray: str | None, until_stopped: bool = False) -> Iterator[Any]:
     """Gives the function that shows progress. SIGTERM ends the work as Ctrl-C does."""
     from kernelpick.tuner.executors.process import warm_up
 
@@ -105,8 +105,8 @@ def tune(
     require("tuner")
     where: dict[str, Any] = {"modules": modules or (), "devices": devices, "ray": ray, "publish": publish}
     if campaign_file is None:
-        limits: dict[str, Any] = {"budget_s": _seconds(budget or "5m"), "max_bytes": max_gib and int(max_gib * 2**30)}
-        with _tuning(ray, until_stopped=watch) as progress:
+        limits: dict[str, Any] = {"budget_s": seconds(budget or "5m"), "max_bytes": max_gib and int(max_gib * 2**30)}
+        with tuning_progress(ray, until_stopped=watch) as progress:
             from kernelpick.tuner.workflows import traffic
 
             rounds = traffic.tune_from_traffic(
@@ -121,7 +121,7 @@ def tune(
         return
 
     campaign = read_campaign(campaign_file, budget)
-    with _tuning(ray) as progress:
+    with tuning_progress(ray) as progress:
         from kernelpick.tuner.workflows import preview, tuning
 
         if dry_run:
@@ -151,8 +151,8 @@ def revalidate(
 ) -> None:
     """Renew stale winners after an upgrade. It times their finalists again, and searches only where they regressed."""
     require("tuner")
-    budget_s = _seconds(budget)
-    with _tuning(ray) as progress:
+    budget_s = seconds(budget)
+    with tuning_progress(ray) as progress:
         from kernelpick.tuner.workflows import revalidation
 
         result = revalidation.revalidate(

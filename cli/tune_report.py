@@ -16,13 +16,17 @@ if TYPE_CHECKING:
     from kernelpick.tuner.promotion.report import FamilyResult, TuneReport
 
 
-def exit_on_problems(report: TuneReport | None) -> None:
+def note_unfinished(report: TuneReport | None) -> None:
     outcomes = [size.outcome for family in report.families for size in family.sizes] if report else []
     if left := outcomes.count(OUT_OF_BUDGET):
         note(
             f"{left} of {len(outcomes)} sizes are not tuned: {OUT_OF_BUDGET}. Run the same command to go on; "
             "slow sizes need a larger --budget"
         )
+
+
+def exit_on_problems(report: TuneReport | None) -> None:
+    note_unfinished(report)
     if report and (problems := report.problems):
         note("error: no winner for " + "; ".join(problems[:5]) + ("; ..." if len(problems) > 5 else ""))
         raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Running a real engine twice, stock and tuned, and comparing the two."""

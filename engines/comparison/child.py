@@ -1,0 +1,47 @@
+"""The process that holds one engine: `python -m kernelpick.engines.comparison.child DRIVER JOB MEASUREMENT`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import pkgutil
+import sys
+import time
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+from kernelpick.core.errors import InputError, KernelpickError
+from kernelpick.core.files import write_whole
+from kernelpick.engines.comparison.engine import Engine
+from kernelpick.engines.comparison.job import Job, Measurement
+from kernelpick.engines.comparison.measuring import measure
+
+
+def main(driver: str, job_text: str, output: str) -> None:
+    job, found, began = Job(**json.loads(job_text)), Measurement(), time.monotonic()
+
+    def save() -> None:
+        write_whole(Path(output), json.dumps(asdict(found)).encode())
+
+    with contextlib.ExitStack() as stack:
+        try:
+            engine: Engine = pkgutil.resolve_name(driver)(job)
+            stack.callback(engine.close)
+            found.start_s = round(time.monotonic() - began, 1)
+            found.description = engine.describe()
+            gc.freeze()  # A full collection would pause the clock that times the steps.
+            for stage in measure(engine, job.requests, found):
+                found.fraction, found.doing = stage
+                save()
+            found.fraction, found.doing = 1.0, "stopping"
+        except Exception as error:  # noqa: BLE001 - the parent shows it.
+            traceback.print_exc()
+            found.error = str(error) if isinstance(error, KernelpickError) else f"{type(error).__name__}: {error}"
+            found.bad_input = isinstance(error, InputError)
+        save()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

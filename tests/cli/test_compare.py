@@ -1,0 +1,136 @@
+"""`compare` and `accelerate`, around an engine whose times and faults are known."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from kernelpick.core.snapshot.document import shipped
+from kernelpick.resolver import Resolver
+from tests.support import toy_engine
+from tests.support.harness import ROOT, run, stored_trials
+
+
+def start(command, *arguments, env=None, **options):
+    words = [command, "model", "--engine", toy_engine.NAME, "--requests", "1,4", *map(str, arguments)]
+    words += [f"--engine-arg={name}={value}" for name, value in options.items()]
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", toy_engine.NAME, *words],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    out, errors = process.communicate(timeout=300)
+    assert process.returncode == status, out + errors
+    assert "Traceback" not in errors
+    return out, errors
+
+
+def test_compare_reports_steps_without_their_prefill_and_keeps_stock_stock(tmp_path):
+    source = tmp_path / "winners.json"
+    source.write_text(shipped().to_json())
+    env = {"KERNELPICK_APPLY": "linear", "KERNELPICK_SOURCE": str(source)}
+    result = json.loads(finish(start("compare", "--json", env=env, speedup=1.25))[0])
+    assert [(c["name"], c["stock_ms"], c["tuned_ms"], c["speedup"], c["outcome"]) for c in result["cases"]] == [
+        ("decode 1", 1, 0.8, 1.25, "faster"),
+        ("decode 4", 4, 3.2, 1.25, "faster"),
+        ("decode 1 at 8192", 1, 0.8, 1.25, "faster"),
+        ("prefill 8192", 500, 500, 1, "same"),
+    ]
+    assert result["sides"]["stock"]["switches"] == {"APPLY": None, "SOURCE": None}
+    assert result["sides"]["tuned"]["switches"] == {"APPLY": "linear", "SOURCE": str(source)}
+    assert result["agreement"]["stock_own"] == 0  # Decode and prefill scored the very same tokens.
+    text = Path(result["logs"], "comparison.md").read_text()
+    assert "| decode 4         |   4.00 ± 0.00 |   3.20 ± 0.00 | 1.25x ± 0.06 | ##########" in text
+    assert "Decode 1 waits on the host: the GPU works for 0.75 of stock's 1.00 ms." in text
+    assert "Taken: 3 x linear `n=8`, at 1 to 4 tokens." in text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"speedup": 0.8}, "decode 1 is slower: 0.80x"),
+        ({"error": 0.5}, "error: the log-probabilities disagree in decode 4\n"),
+        ({"error": "NaN"}, "error: the log-probabilities disagree in decode 4\n"),
+        ({"fault": "start"}, "the tuned engine failed while starting: torch.OutOfMemoryError: 3 GiB are missing. Its"),
+    ],
+)
+def test_compare_fails_and_says_why(options, message):
+    assert message in finish(start("compare", **options), status=1)[1]
+
+
+def test_an_engine_that_dies_in_the_profiler_keeps_its_times():
+    out, errors = finish(start("compare", "--json", speedup=2, fault="start_profile"))
+    assert json.loads(out)["decode_speedup"] == 2
+    assert "the times are whole, but the tuned engine failed while profiling decode 1" in errors
+
+
+def test_versus_compares_two_stock_engines():
+    result = json.loads(finish(start("compare", "--json", "--versus", "speedup=2"))[0])
+    assert result["sides"]["tuned"]["switches"] == {"APPLY": None, "SOURCE": None}
+    assert result["versus"] == {"speedup": 2}
+
+
+def test_stopping_compare_stops_the_engines_workers(tmp_path):
+    file = tmp_path / "pids"
+    process = start("compare", hang=file)
+    while not (file.exists() and file.read_text()):
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.send_signal(signal.SIGTERM)
+    assert "interrupted" in finish(process, status=1)[1]
+    for pid in json.loads(file.read_text()):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+        assert state.strip()[:1] in ("", "Z")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["m", "--engine", "vlm"], "Did you mean 'vllm'?"),
+        (["m", "--engine", "vllm", "--layers", "2"], "--layers needs --random-weights"),
+        (["m", "--engine", "vllm", "--requests", "1,0"], "--requests is '1,0'"),
+        (["m", "--engine", "vllm", "--engine-arg", "compilation_config={mode: 0}"], "'compilation_config' is not JSON"),
+        (["./nowhere", "--engine", "vllm"], "cannot read './nowhere'"),
+        ([ROOT / "configs/devices.json", "--engine", "vllm"], "add --random-weights"),
+    ],
+)
+def test_bad_input_is_refused_before_any_start(arguments, message):
+    assert message in run("compare", *arguments, status=2).stderr
+
+
+def test_a_bad_source_or_output_is_refused_before_any_start(tmp_path):
+    for command, option in (("compare", "--source"), ("accelerate", "-o")):
+        errors = finish(start(command, option, tmp_path / "no" / "winners.json"), status=2)[1]
+        assert "winners.json" in errors and "starting" not in errors
+
+
+def test_accelerate_tunes_the_engines_layers_and_resumes(tmp_path, db):
+    output = tmp_path / "my winners.json"
+    arguments = "-o", output, "--db", db, "--devices", "cpu", "--budget", "1m"
+    result = json.loads(finish(start("accelerate", *arguments, "--json", speedup=1.5))[0])
+    assert result["serve"] == f"KERNELPICK_APPLY=all KERNELPICK_SOURCE='{output}' toy"
+    choice = Resolver(output).resolve("clamped_swiglu", target="cpu", tokens=4, **toy_engine.WORKLOAD["shape"])
+    assert (choice.match, choice.evidence) == ("exact", "measured")
+    assert stored_trials(db, "clamped_swiglu")
+
+    out = finish(start("accelerate", *arguments, "--logs", tmp_path))[0]
+    assert out.endswith(
+        "There is nothing to gain: no case is faster beyond its noise. Serve the model as you do now.\n"
+    )
+    assert [family["trials"] for family in json.loads((tmp_path / "tuning.json").read_text())["families"]] == [0]
+
+
+def test_accelerate_stops_after_one_start_if_no_layer_can_be_taken(tmp_path):
+    out, errors = finish(start("accelerate", "-o", tmp_path / "winners.json", workloads="[]"))
+    assert out == "There is nothing to gain: kernelpick can take no layer of this model (LoRA is on).\n"
+    assert errors.count("starting the") == 1
