@@ -50,12 +50,12 @@ class Effort:
     margin: float = 0.015
     slack: float = 0.025
     probe_margin: float = 0.03
-    probe_slack: float = 0.07
+    probe_slack: float = 0.06
     least_us: float = 3.0  # A shorter kernel's gains are shares of this, since they are mostly a launch's jitter.
 
     # What one more range, and one more kernel for an engine to compile, must gain, summed over the tuned sizes.
-    range_cost: float = 0.04
-    kernel_cost: float = 0.02
+    range_cost: float = 0.03
+    kernel_cost: float = 0.015
     contenders: int = 5  # At a probe, from each of the tuned sizes on either side.
     stray: float = 1.35  # Between two probes, a library's time strays this far from its time at the nearer.
     cliff: float = 1.08  # Where it strays this far past a tiled kernel's time, the two get a final.

@@ -32,7 +32,10 @@ def timing_of(plan: FamilyPlan, machine: Machine, served: Snapshot) -> str:
     if not parts:
         return machine.timing
     own = [p for p in served.promotions if p.subject.op in parts and p.subject.target.arch == machine.target.arch]
-    winners = [[str(p.subject), [[str(w), w.source] for w in p.winners], str(p.barred)] for p in own]
+    winners = [
+        [str(p.subject), [[str(w), w.source, sorted(w.latency_us.items())] for w in p.winners], str(p.barred)]
+        for p in own
+    ]
     specs = [machine.ops[name].to_dict() for name in sorted(parts & machine.ops.keys())]
     return f"{machine.timing}, parts {content_hash([specs, sorted(winners)])[:12]}"
 

@@ -97,7 +97,6 @@ def family_result(bench: Bench, finals: Mapping[int, Final], winners: Sequence[W
     by_cause: dict[str, list[Trial]] = defaultdict(list)
     for failure in bench.ledger.failures.values():
         by_cause[failure.status].append(failure)
-    check = check_of(bench.plan.spec)
     return FamilyResult(
         op=bench.plan.spec.name,
         family=dict(bench.plan.family),
@@ -116,18 +115,14 @@ def family_result(bench: Bench, finals: Mapping[int, Final], winners: Sequence[W
         floor_us=floor_us,
         compiled=bench.ledger.counts["compiled"],
         trials=bench.ledger.counts["trials"],
-        checked_against="default" if check == AGAINST_DEFAULT else "reference",
+        checked_against="default" if check_of(bench.plan.spec) == AGAINST_DEFAULT else "reference",
         baseline=_baseline_name(bench, bench.plan.sizes[0]),
     )
 
 
 def _baseline_name(bench: Bench, tokens: int) -> str:
-    if check_of(bench.plan.spec):
-        return "default"
-    if bench.incumbent:
-        return bench.incumbent.variant
-    variant = bench.plan.spec.variants[bench.defaults(tokens)[-1].variant]
-    return variant.name if variant.compiles or bench.plan.spec.parts else "PyTorch"
+    spec = bench.plan.spec
+    return spec.baseline_name(spec.incumbent or bench.defaults(tokens)[-1].variant)
 
 
 def _size_result(bench: Bench, tokens: int, final: Final, winners: Sequence[Winner]) -> SizeResult:
@@ -150,7 +145,7 @@ def _size_result(bench: Bench, tokens: int, final: Final, winners: Sequence[Winn
     )
     if baseline_us:
         result["speedup"] = round(baseline_us / latency_us, 3)
-        result["torch_us"] = round(baseline_us, 3) if _baseline_name(bench, tokens) == "PyTorch" else None
+        result["torch_us"] = round(baseline_us, 3) if _baseline_name(bench, tokens).endswith("PyTorch") else None
     if build := bench.ledger.builds.get(candidate):
         result["spills"] = build.resources.get("spills")
     if floor_us := bench.floors.get(tokens, (0, None))[1]:

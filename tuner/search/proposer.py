@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import optuna
 
 from kernelpick.tuner.campaign.definition import SamplerName
-from kernelpick.tuner.search.space import Row, Space
+from kernelpick.tuner.search.space import Space, SpaceRow
 from kernelpick.tuner.search.surrogate import Hint, SurrogateSampler
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -24,8 +24,8 @@ class Proposer:
 
     def __init__(self, space: Space, sampler: SamplerName, seed: int, hints: Sequence[Hint] = ()) -> None:
         self.space = space
-        self._taken: set[Row] = set()
-        self._asked: dict[Row, optuna.Trial] = {}
+        self._taken: set[SpaceRow] = set()
+        self._asked: dict[SpaceRow, optuna.Trial] = {}
         self._draw = random.Random(seed)
         self._order = None
         if sampler in ("grid", "random"):
@@ -39,10 +39,10 @@ class Proposer:
     def remaining(self) -> int:
         return len(self.space.rows) - len(self._taken)
 
-    def is_free(self, row: Row) -> bool:
+    def is_free(self, row: SpaceRow) -> bool:
         return row not in self._taken
 
-    def ask(self) -> Row | None:
+    def ask(self) -> SpaceRow | None:
         if not self.remaining:
             return None
         if self._order and (planned := next((row for row in self._order if row not in self._taken), None)):
@@ -57,12 +57,12 @@ class Proposer:
         self._taken.add(row)
         return row
 
-    def reserve(self, row: Row) -> None:
+    def reserve(self, row: SpaceRow) -> None:
         """Notes a row that is being measured for another reason."""
         if self.space.include(row):
             self._taken.add(row)
 
-    def tell(self, row: Row, latency: float | None) -> None:
+    def tell(self, row: SpaceRow, latency: float | None) -> None:
         """None is a failure, which counts as slower than anything."""
         value = math.inf if latency is None else latency
         if trial := self._asked.pop(row, None):
@@ -73,10 +73,10 @@ class Proposer:
                 optuna.create_trial(params=self._params(row), distributions=self.space.distributions, value=value)
             )
 
-    def _params(self, row: Row) -> dict[str, object]:
+    def _params(self, row: SpaceRow) -> dict[str, object]:
         return dict(zip(self.space.axes, row, strict=True))
 
-    def _nearest_free(self, wanted: Row) -> Row:
+    def _nearest_free(self, wanted: SpaceRow) -> SpaceRow:
         gaps = [
             {value: abs(place - values.index(goal)) / len(values) for place, value in enumerate(values)}
             for goal, values in zip(wanted, self.space.axes.values(), strict=True)

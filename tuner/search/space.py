@@ -17,7 +17,7 @@ from kernelpick.core.spec.rules import Rule, parse_rule
 from kernelpick.core.values import Candidate, Values
 from kernelpick.tuner.campaign.plan import FamilyPlan
 
-Row = tuple[Any, ...]
+SpaceRow = tuple[Any, ...]
 # A variant with more combinations than this is sampled, and the sample grows around what does well.
 MAX_ENUMERATED = 250_000
 _DRAWS = 100_000
@@ -32,7 +32,10 @@ class Space:
     """
 
     def __init__(
-        self, axes: Mapping[str, Sequence[Any]], rows: Iterable[Row], admits: Callable[[Row], bool] | None = None
+        self,
+        axes: Mapping[str, Sequence[Any]],
+        rows: Iterable[SpaceRow],
+        admits: Callable[[SpaceRow], bool] | None = None,
     ) -> None:
         self.axes = axes
         self.rows = list(rows)
@@ -47,14 +50,14 @@ class Space:
     def is_whole(self) -> bool:
         return self._admits is None
 
-    def include(self, row: Row) -> bool:
+    def include(self, row: SpaceRow) -> bool:
         """Whether `row` belongs to the space. A sample takes it in if so."""
         if row not in self.index and self._admits and self._admits(row):
             self.index[row] = len(self.rows)
             self.rows.append(row)
         return row in self.index
 
-    def steps_from(self, row: Row) -> Iterator[Row]:
+    def steps_from(self, row: SpaceRow) -> Iterator[SpaceRow]:
         """The rows that have one parameter at its next value up or down."""
         for column, values in enumerate(self.axes.values()):
             place = values.index(row[column])
@@ -62,7 +65,7 @@ class Space:
                 if self.include(other := (*row[:column], value, *row[column + 1 :])):
                     yield other
 
-    def grow_around(self, row: Row) -> None:
+    def grow_around(self, row: SpaceRow) -> None:
         """Takes in the rows that differ from `row` in one column."""
         if self._admits:
             for column, values in enumerate(self.axes.values()):
@@ -102,12 +105,12 @@ class FamilySpace:
         draw = random.Random(seed)
         self._pool = [entry for name in self._spaces for entry in self._family_rows(name, draw)]
 
-    def _family_rows(self, variant: str, draw: random.Random) -> list[tuple[Row, dict[str, Any]]]:
+    def _family_rows(self, variant: str, draw: random.Random) -> list[tuple[SpaceRow, dict[str, Any]]]:
         """The rows that pass the clauses that do not mention tokens, which are worked out once for all sizes."""
         space, rules = self._spaces[variant], [fixed for fixed, _ in self._rules[variant]]
         if not all(rule.may_hold(self._scope) for rule in rules):
             return []
-        combinations: Iterable[Row] = itertools.product(*space.values())
+        combinations: Iterable[SpaceRow] = itertools.product(*space.values())
         if math.prod(map(len, space.values())) > MAX_ENUMERATED:
             self._whole = False
             combinations = dict.fromkeys(tuple(map(draw.choice, space.values())) for _ in range(_DRAWS))
@@ -119,7 +122,7 @@ class FamilySpace:
         return [((variant, *map(scope.get, self._params)), scope) for scope in kept]
 
     def at(self, tokens: int) -> Space:
-        def rows() -> Iterator[Row]:
+        def rows() -> Iterator[SpaceRow]:
             for row, scope in self._pool:
                 scope["tokens"] = tokens
                 (_, supports), (_, search) = self._rules[row[0]]
@@ -128,17 +131,17 @@ class FamilySpace:
 
         return Space(self.axes, rows(), None if self._whole else lambda row: self._admits(row, tokens))
 
-    def _admits(self, row: Row, tokens: int) -> bool:
+    def _admits(self, row: SpaceRow, tokens: int) -> bool:
         space, config = self._spaces.get(row[0]), self.candidate(row).config
         if space is None or space.keys() != config.keys() or any(config[p] not in space[p] for p in space):
             return False
         scope = {**self._scope, **config, "tokens": tokens}
         return all(rule.holds(scope) for pair in self._rules[row[0]] for rule in pair)
 
-    def row(self, candidate: Candidate) -> Row:
+    def row(self, candidate: Candidate) -> SpaceRow:
         return (candidate.variant, *map(candidate.config.get, self._params))
 
-    def candidate(self, row: Row) -> Candidate:
+    def candidate(self, row: SpaceRow) -> Candidate:
         return Candidate(row[0], Values({p: v for p, v in zip(self._params, row[1:], strict=True) if v is not None}))
 
 

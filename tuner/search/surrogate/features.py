@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelpick.tuner.search.space import Row
+from kernelpick.tuner.search.space import SpaceRow
 
 Array = NDArray[Any]
 
@@ -27,7 +27,7 @@ class Features:
             np.array([_oddness(value) if len(values) > 2 else 0.0 for value in values]) for values in axes.values()
         ]
 
-    def of(self, rows: Sequence[Row]) -> tuple[Array, Array]:
+    def of(self, rows: Sequence[SpaceRow]) -> tuple[Array, Array]:
         """A point for each row, and a weighted count of its sizes that are not powers of two."""
         codes = [np.array([lookup[row[axis]] for row in rows], int) for axis, lookup in enumerate(self._codes)]
         points = np.hstack([table.astype(np.float32)[code] for table, code in zip(self._tables, codes, strict=True)])

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from scipy import special
 
-from kernelpick.tuner.search.space import Row, Space
+from kernelpick.tuner.search.space import Space, SpaceRow
 from kernelpick.tuner.search.surrogate import process
 from kernelpick.tuner.search.surrogate.features import Array, Features
 
-Hint = Mapping[Row, float | None]
+Hint = Mapping[SpaceRow, float | None]
 
 # Results to wait for before trusting the model. With hints it starts out knowing something.
 _OPENING, _HINTED_OPENING = 6, 4
@@ -121,7 +121,7 @@ class _Expectation:
         kept = _telling(scores, _HINT_POINTS)
         self._posterior = process.Posterior(features.of([rows[place] for place in kept])[0], scores[kept])
 
-    def scores(self, rows: Sequence[Row], points: Array) -> Array:
+    def scores(self, rows: Sequence[SpaceRow], points: Array) -> Array:
         scores = np.array([self._own.get(row, np.nan) for row in rows])
         if (missing := np.isnan(scores)).any():
             scores[missing] = self._posterior.mean(points[missing])

@@ -13,7 +13,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from kernelpick.tuner.search.space import Row, Space
+from kernelpick.tuner.search.space import Space, SpaceRow
 from kernelpick.tuner.search.surrogate.ranker import Hint, Ranker
 
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
@@ -31,7 +31,7 @@ class SurrogateSampler(BaseSampler):
     Running trials count as chosen, so asking many times before telling gives a varied batch.
     """
 
-    def __init__(self, space: Space, taken: Collection[Row], seed: int, hints: Sequence[Hint] = ()) -> None:
+    def __init__(self, space: Space, taken: Collection[SpaceRow], seed: int, hints: Sequence[Hint] = ()) -> None:
         self._space, self._taken = space, taken
         with _one_thread():
             self._ranker = Ranker(space, seed, hints)
