@@ -102,7 +102,7 @@ class _Described(Variant):
     spec: VariantSpec | None = None
     contract: Sequence[Any] = ()
 
-    def describe(self, op: Op) -> VariantSpec:
+    def describe(self) -> VariantSpec:
         assert self.spec
         source = self.spec.source + source_of(*self.contract, without=TunedKernel)[0][:8]
         return replace(self.spec, source=source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -47,14 +47,11 @@ class Variant:
     replayable: bool = False
     needs: str | None = None
 
-    def describe(self, op: Op) -> VariantSpec:
-        code, compiles = source_of(self.run)
-        source = code + CONTRACT_MARK + op.contract
+    def describe(self) -> VariantSpec:
+        source, compiles = source_of(self.run)
         params = {name: p if isinstance(p, Param) else Param(list(p)) for name, p in self.space.items()}
-        return VariantSpec(
-            self.name, source, params, self.supports, self.search, compiles,
-            former_source_of(self.run, op.inputs, source), self.needs, not self.needs or is_installed(self.needs),
-        )  # fmt: skip
+        spec = VariantSpec(self.name, source, params, self.supports, self.search, compiles)
+        return replace(spec, needs=self.needs, installed=is_installed(self.needs)) if self.needs else spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,13 +113,19 @@ class Op:
         return {variant.name for variant in self.variants if variant.replayable}
 
     @functools.cached_property
-    def contract(self) -> str:
-        """The hash of what a result was checked with."""
+    def _contract(self) -> str:
         return source_of(self.inputs, self.reference, self.tolerance)[0][:8]
+
+    def _described(self, variant: Variant) -> VariantSpec:
+        """A result holds only under the contract that it was checked with, so that is part of its source."""
+        if CONTRACT_MARK in (spec := variant.describe()).source:  # A decorated kernel's has its own.
+            return spec
+        source = spec.source + CONTRACT_MARK + self._contract
+        return replace(spec, source=source, former=former_source_of(variant.run, self.inputs, source))
 
     @functools.cached_property
     def spec(self) -> OpSpec:
-        variants = {variant.name: variant.describe(self) for variant in self.variants}
+        variants = {variant.name: self._described(variant) for variant in self.variants}
         return OpSpec(
             self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires,
             incumbent=self.incumbent, parts=self.parts, baseline=self.baseline,

@@ -21,6 +21,7 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.values import Candidate, Values
 from kernelpick.engines import autotune, tunable
+from kernelpick.kernels import Tolerance
 from kernelpick.kernels.runtime import hardware
 from kernelpick.resolver import Resolver
 from kernelpick.resolver.tally import Tally
@@ -230,3 +231,13 @@ def test_an_untuned_shape_is_captured_in_a_graph():
         launch(kernel, x, out)
     graph.replay()
     assert out.tolist() == [2] * 5 + [1] * 28
+
+
+def test_a_change_of_contract_makes_winners_stale_and_a_change_of_kernel_is_no_change_of_contract():
+    def described(kernel, **options):
+        return op_of(kernel, **options).spec.variants["against_default"]
+
+    usual = described(decorated())
+    assert described(decorated((8, 16))).source == usual.source
+    for changed in ({"tolerance": Tolerance(1e-3, 1e-3)}, {"call": lambda shape, new: None}):
+        assert "inputs or tolerance have changed" in described(decorated(), **changed).change_since(usual.source)
