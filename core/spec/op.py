@@ -6,12 +6,12 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from kernelpick.core.errors import InputError, UnknownOpError, show, unknown
-from kernelpick.core.hardware.target import BACKENDS, FACT_NAMES, Target, is_architecture
+from kernelpick.core.hardware.target import FACT_NAMES, Target
 from kernelpick.core.spec.fields import TOKENS, Field, check_fields
 from kernelpick.core.spec.imported import OPS as IMPORTED_OPS
 from kernelpick.core.spec.rules import parse_rule
@@ -229,24 +229,6 @@ class OpSpec:
             if field.per_family and field.name not in given
         }
         return [{**given, **dict(zip(options, values, strict=True))} for values in itertools.product(*options.values())]
-
-    def doubts(self) -> list[str]:
-        """Each comparison in its rules with a value that the other side never has."""
-        facts: dict[str, Callable[[Value], bool]] = dict.fromkeys(FACT_NAMES, lambda value: isinstance(value, int))
-        known = facts | {"arch": is_architecture, "backend": BACKENDS.__contains__}
-        known |= {field.name: field.may_equal for field in self.shape_fields}
-        rules = [self.requires, *(default.when for default in self.defaults)]
-        checks = [(text, known) for text in (*rules, *(when for f in self.fields for _, when in f.per_family))]
-        for variant in self.variants.values():
-            own = known | {name: param.may_equal for name, param in variant.params.items()}
-            checks += ((t, own) for t in (variant.supports, variant.search, *(p.when for p in variant.params.values())))
-        found = (
-            f"op {self.name}, rule {show(text)}: {name} is never {value!r}"
-            for text, scope in checks
-            for name, value in parse_rule(text).comparisons
-            if not scope[name](value)
-        )
-        return list(dict.fromkeys(found))
 
     def from_text(self, pairs: Iterable[tuple[str, str]]) -> dict[str, Value]:
         """Typed values from the `name=value` pairs of a command line or a URL."""

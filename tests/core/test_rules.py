@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from kernelpick.core import InputError
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.spec.doubts import doubts
 from kernelpick.core.spec.rules import MAX_LENGTH, Rule, parse_rule
 from kernelpick.tuner import Campaign, Workload
 from kernelpick.tuner.campaign.plan import plan_families
@@ -59,17 +60,17 @@ def test_a_rule_that_cannot_be_worked_out_does_not_hold_and_is_reported_once(tex
 )
 def test_a_comparison_with_a_value_that_cannot_be_is_reported(text, doubt, caplog):
     spec = with_variant(ROWS, search=text)
-    assert [found.rpartition(": ")[2] for found in spec.doubts()] == [doubt] * bool(doubt)
+    assert [found.rpartition(": ")[2] for found in doubts(spec)] == [doubt] * bool(doubt)
     campaign = Campaign(name="toys", workloads=[Workload(op="toy", shape={"hidden": 64}, tokens=[1])])
     plan_families(campaign, {"toy": spec}, parse_target("h100"))
-    assert caplog.messages == spec.doubts()
+    assert caplog.messages == doubts(spec)
 
 
 @pytest.mark.parametrize("target", ["mi355x", "mi300x", "gfx90a", "h100", "sm_80", "cpu"])
 def test_the_built_in_rules_can_all_be_worked_out(target, caplog):
     target = parse_target(target)
     for spec in shipped().ops.values():
-        assert not spec.doubts()
+        assert not doubts(spec)
         for example, variant, tokens in itertools.product(spec.examples, spec.variants.values(), (0, 1, 4096)):
             shape, config = spec.shape({**example, "tokens": tokens}), variant.complete({}, target).config
             spec.baseline_at(shape, target)

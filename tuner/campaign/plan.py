@@ -11,6 +11,7 @@ from typing import Any
 from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.winners import Promotion
+from kernelpick.core.spec.doubts import doubts
 from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.values import Value, Values, spell
 from kernelpick.tuner.campaign.definition import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload
@@ -73,7 +74,7 @@ def plan_families(campaign: Campaign, ops: Mapping[str, OpSpec], target: Target)
                     plan.weights[tokens] = plan.weights.get(tokens, 0.0) + weight
         except InputError as error:
             raise type(error)(f"workloads[{index}]: {error}") from None
-    for doubt in (doubt for name in dict.fromkeys(op for op, _ in plans) for doubt in ops[name].doubts()):
+    for doubt in (doubt for name in dict.fromkeys(op for op, _ in plans) for doubt in doubts(ops[name])):
         _warn_once(doubt)
     return list(plans.values())
 
