@@ -132,6 +132,25 @@ def test_an_actor_shows_its_child_one_gpu_and_a_bad_module_names_the_node(cluste
     assert "on worker 0 of node 127.0.0.1" in said and "sees [5]" in said
 
 
+def test_the_cluster_is_not_shown_the_command_line_and_a_callers_own_connection_is_kept(cluster, tmp_path):
+    script = """
+import sys
+from kernelpick.tuner.executors.connection import connected
+with connected(sys.argv[1]) as driver:
+    assert len(driver.nodes()) == 2 and "ray" not in sys.modules
+import ray
+ray.init(sys.argv[1])
+with connected(sys.argv[1]) as driver:
+    assert len(driver.nodes()) == 2
+jobs = sorted(ray._private.state.jobs(), key=lambda job: job["JobID"])
+print([sys.argv[2] in job["Entrypoint"] for job in jobs[-2:]])
+"""
+    environment = os.environ | AUTH | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    command = [sys.executable, "-c", script, cluster[0].address, "a-password"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "[False, True]\n", done.stderr
+
+
 def test_a_killed_node_is_not_blamed_and_its_family_moves_on(cluster, tmp_path, db):
     psutil = pytest.importorskip("psutil")  # Ray brings its own.
     head, other = cluster

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import resource
 import signal
@@ -14,6 +13,7 @@ from typing import Any
 from kernelpick.core.errors import InputError
 from kernelpick.tuner.child.compiler import Compiler
 from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
+from kernelpick.tuner.child.lifetime import die_with_parent
 from kernelpick.tuner.child.measurer import Measurer
 from kernelpick.tuner.child.sizer import Sizer
 
@@ -25,7 +25,7 @@ def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...
     Path(log).unlink()  # The parent holds it open.
     # With core dumps on, ROCm answers a fault by writing the GPU's whole memory to disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=die_with_parent, daemon=True).start()
     allowance_s = 0
 
     def note(payload: Any) -> None:
@@ -52,9 +52,3 @@ def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...
     except Exception as error:  # noqa: BLE001 - the process boundary.
         connection.send(("setup_error", summarise(error)))
     os._exit(0)  # Without torch's teardown, which can hang on a spoiled device.
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.killpg(0, signal.SIGKILL)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelpick.core.errors import InputError, KernelpickError
-from kernelpick.tuner.executors.actor import Actor
 from kernelpick.tuner.executors.builder import MAX_WORKERS, Builder
 from kernelpick.tuner.executors.connection import connected
 from kernelpick.tuner.executors.local import compile_cores
 from kernelpick.tuner.executors.process import WorkerLost
+from kernelpick.tuner.executors.remote import Remote
 from kernelpick.tuner.executors.runner import Runner
 from kernelpick.tuner.executors.workers import Worker, together
 
@@ -57,27 +57,13 @@ def cluster_workers(
     """`choices` are as `parse_devices` gives them. `stack` is given all that must be closed."""
     if choices not in ([], ["all"], ["cpu"]):
         raise InputError(f"with --ray, --devices takes all or cpu, since Ray assigns the GPUs; got {','.join(choices)}")
-    stack.enter_context(connected(address))
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    from kernelpick.tuner.executors.remote import Remote
-
+    driver = stack.enter_context(connected(address))
     # Only the names travel. An actor's working folder is not this one, so paths are made absolute.
     modules = [str(Path(name).absolute()) if name.endswith(".py") else name for name in modules]
-    actor_class: Any = ray.remote(Actor)
     losses: list[str] = []
 
     def start(seat: Seat) -> Worker | None:
-        placement = NodeAffinitySchedulingStrategy(seat.node, soft=False)
-        actor = actor_class.options(
-            num_cpus=0,
-            num_gpus=int(seat.use_gpu),
-            # Room for each build and a measurement, as many again that are being cancelled, and the cancelling.
-            max_concurrency=2 * seat.cores + 4,
-            scheduling_strategy=placement,
-        ).remote()
-        remote = Remote(actor, placement)
+        remote = Remote(driver, driver.place(seat.node, seat.use_gpu, seat.cores))
         stack.callback(remote.close)
         try:
             remote.await_placement(PLACE_TIMEOUT_S, halted.is_set)
@@ -92,8 +78,7 @@ def cluster_workers(
         stack.callback(builder.close)
         return Worker(seat.name, Runner(remote, timeout_s, halted.is_set), builder)
 
-    nodes = ray.nodes()  # type: ignore[no-untyped-call]
-    jobs = [functools.partial(start, seat) for seat in seats(nodes, choices == ["cpu"])]
+    jobs = [functools.partial(start, seat) for seat in seats(driver.nodes(), choices == ["cpu"])]
     if not (workers := [worker for worker in together(jobs, halted) if worker]):
         raise WorkerLost(f"no worker started in the Ray cluster at {address}. {'; '.join(losses[:3])}")
     for loss in losses:

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import logging
+import multiprocessing
 import os
 import re
 import socket
-import subprocess
 import sys
+import threading
 from collections.abc import Iterator
-from unittest import mock
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.managers import BaseManager
 
 from kernelpick.core.errors import InputError, KernelpickError
+from kernelpick.tuner.child.lifetime import die_with_parent
+from kernelpick.tuner.executors.driver import Driver
+from kernelpick.tuner.executors.process import main_hidden
 
 REACH_TIMEOUT_S = 5
 JOIN_TIMEOUT_S = 45
-_REFUSED = 77
-_log = logging.getLogger("kernelpick")
 _ADDRESS = re.compile(r"([A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:]{2,45}\]):([0-9]{1,5})")
 
 
+class _Host(BaseManager):
+    pass
+
+
+_Host.register("Driver", Driver)
+
+
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[None]:
+def connected(address: str) -> Iterator[Driver]:
     """A connection that the caller has already made to this address is used, and left open."""
     match = _ADDRESS.fullmatch(address)
     if not match or not 0 < int(match[2]) < 65536:
@@ -40,83 +49,38 @@ def connected(address: str) -> Iterator[None]:
         raise KernelpickError(
             f"no Ray cluster answers at {address} ({error}). Check the address, or start one with `ray start --head`"
         ) from None
-    # Under `uv run`, Ray would otherwise upload the working folder to the nodes.
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-    if host in ("localhost", "127.0.0.1", "::1"):
-        settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Or Ray swaps loopback for an outward address.
-    with mock.patch.dict(os.environ, settings):
-        import ray
-
-        if is_theirs := ray.is_initialized():
-            if (joined := ray.get_runtime_context().gcs_address) != address:
-                raise InputError(f"this process is already connected to Ray at {joined}; name that, not {address}")
-        else:
-            _rehearse(address)
-            try:
-                _join(address)
-            except (ConnectionError, RuntimeError) as error:
-                raise KernelpickError(f"cannot join the Ray cluster at {address}: {_summary(str(error))}") from None
-    if is_theirs:
-        yield
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        if (joined := ray.get_runtime_context().gcs_address) != address:
+            raise InputError(f"this process is already connected to Ray at {joined}; name that, not {address}")
+        yield Driver()
         return
-    # Ray prints the cluster's events, such as a node's death, on stdout, where `--json` allows one document.
-    with mock.patch(
-        "ray._private.worker.print_to_stdstream", lambda data, *_, **__: _log.info("Ray: %s", data["lines"])
-    ):
+    # A child joins. Ray shows the whole cluster its driver's command line, where --db may hold a password, and prints
+    # events on its stdout. And `ray.init` has no timeout, retries for minutes, and can abort its caller.
+    child = _Host(ctx=multiprocessing.get_context("spawn"))
+    with main_hidden():
+        child.start(_prepare, (host in ("localhost", "127.0.0.1", "::1"),))
+    with ThreadPoolExecutor(1) as thread, child:
+        driver: Driver = child.Driver()  # type: ignore[attr-defined]
         try:
-            yield
+            thread.submit(driver.join, address).result(JOIN_TIMEOUT_S)
+        except (EOFError, OSError):  # A timeout is one.
+            raise KernelpickError(
+                f"could not join a Ray cluster at {address} within {JOIN_TIMEOUT_S} s. "
+                "Check that this is the head's port, and that this machine is one of the cluster's nodes"
+            ) from None
+        try:
+            yield driver
         finally:
-            ray.shutdown()
+            with contextlib.suppress(EOFError, OSError):
+                driver.leave()
 
 
-def _join(address: str) -> None:
-    import ray
-
-    # Ray would show the whole cluster this command line, where --db may hold a password.
-    with mock.patch("ray._private.utils.get_entrypoint_name", return_value="kernelpick tune"):
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-
-
-def _rehearse(address: str) -> None:
-    """Joins once in another process: `ray.init` has no timeout, retries for minutes, and can abort its caller."""
-    try:
-        done = subprocess.run(
-            [sys.executable, "-m", __name__, address], capture_output=True, text=True, timeout=JOIN_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        raise KernelpickError(
-            f"could not join a Ray cluster at {address} within {JOIN_TIMEOUT_S} s. "
-            "Check that this is the head's port, and that this machine is one of the cluster's nodes"
-        ) from None
-    if done.returncode == _REFUSED:
-        raise KernelpickError(
-            f"the Ray cluster at {address} needs a token, and this one is missing or wrong. "
-            "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's token"
-        )
-    if done.returncode:
-        raise KernelpickError(
-            f"cannot join the Ray cluster at {address}: {_summary(done.stdout or done.stderr)}. "
-            "Run this on one of its nodes, with the same versions of Ray and Python"
-        )
-
-
-def _summary(said: str) -> str:
-    token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
-    return " ".join((said.replace(token, "***") if token else said).split())[:300]
-
-
-def _main(address: str) -> int:
-    import ray
-
-    try:
-        _join(address)
-    except ray.exceptions.AuthenticationError:
-        return _REFUSED
-    except Exception as error:  # noqa: BLE001 - the process boundary.
-        print(error.__cause__ or error)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1]))
+def _prepare(on_loopback: bool) -> None:
+    os.setsid()  # Ctrl-C goes to the parent alone.
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    # Under `uv run`, Ray would otherwise upload the working folder to the nodes.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+    if on_loopback:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Or Ray swaps loopback for an outward address.
+    threading.Thread(target=die_with_parent, daemon=True).start()

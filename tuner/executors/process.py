@@ -67,12 +67,12 @@ def never() -> bool:
 def warm_up() -> None:
     """Starts the server that children are forked from, so that it imports torch while the caller does other things."""
     multiprocessing.forkserver.set_forkserver_preload([_PRELOAD])
-    with _main_hidden():
+    with main_hidden():
         multiprocessing.forkserver.ensure_running()
 
 
 @contextlib.contextmanager
-def _main_hidden() -> Iterator[None]:
+def main_hidden() -> Iterator[None]:
     # multiprocessing runs the caller's script again in each child, which would start a second campaign there.
     with _starting:
         main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
@@ -119,7 +119,7 @@ class Child:
         self._log_path = Path(log)
         self._connection, theirs = self._context.Pipe()
         process = self._context.Process(target=_child_main, args=(theirs, log, *self._setup))
-        with theirs, _main_hidden():
+        with theirs, main_hidden():
             process.start()
         self._process = process
         try:
