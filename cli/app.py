@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli import accelerate, compare, doctor, lookups, plan, report, screen, serve, snapshots, transfer, tune
+from kernelpick.cli import accelerate, compare, doctor, lookups, overrides, plan, report, screen, serve, snapshots, transfer, tune
 from kernelpick.cli.common import Escaping, note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
@@ -37,6 +37,8 @@ for command in (
 ):
     app.command()(command)
 app.command("import")(transfer.import_files)
+app.command("force")(overrides.force)
+app.command("forbid")(overrides.forbid)
 app.add_typer(snapshots.app, name="snapshot")
 
 

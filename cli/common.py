@@ -14,6 +14,7 @@ import typer
 from kernelpick.core.errors import InputError, KernelpickError, show
 from kernelpick.core.files import write_whole
 from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot.channels import STABLE, parse_channel, unknown_channel
 from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.core.text import printable
 
@@ -28,6 +29,10 @@ Db = Annotated[
         help="A file's path or an SQLAlchemy URL. By default KERNELPICK_DB, else a file in your data folder.",
         show_default=False,
     ),
+]
+Channel = Annotated[
+    str | None,
+    typer.Option(envvar="KERNELPICK_CHANNEL", show_envvar=False, help="By default KERNELPICK_CHANNEL, else stable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]
 Modules = Annotated[
@@ -45,7 +50,7 @@ Devices = Annotated[
 ]
 
 _EXTRAS = {
-    "store": ("sqlalchemy", "alembic", "jinja2"),
+    "store": ("sqlalchemy", "alembic", "jinja2", "pydantic"),
     "server": ("sqlalchemy", "alembic", "jinja2", "fastapi", "uvicorn", "prometheus_client"),
     "tuner": ("sqlalchemy", "alembic", "optuna", "pydantic", "yaml", "scipy", "threadpoolctl", "torch"),
 }
@@ -63,7 +68,7 @@ def database(db: str | None) -> str:
     return db or Settings.from_environment().db_or_default
 
 
-def live_snapshot(db: str | None) -> Snapshot:
+def live_snapshot(db: str | None, channel: str | None = None) -> Snapshot:
     """The database's live snapshot; the shipped one where there is no database yet."""
     location = database(db)
     # The first test spares a base install, and a quick lookup, the import of SQLAlchemy.
@@ -71,12 +76,18 @@ def live_snapshot(db: str | None) -> Snapshot:
         require("store")
         from kernelpick.store import Store
 
-        if store := Store.if_present(location):
+        if store := Store.if_present(location, channel):
             with store:
                 return store.live_snapshot()
-    if db or Settings.from_environment().db:
-        note("that database does not exist yet; answering from the shipped winners")
+    without_database(db, channel, "answering from the shipped winners")
     return shipped()
+
+
+def without_database(db: str | None, channel: str | None, instead: str) -> None:
+    if (name := parse_channel(channel)) != STABLE:
+        raise unknown_channel(name, [STABLE])
+    if db or Settings.from_environment().db:
+        note(f"that database does not exist yet; {instead}")
 
 
 def pairs(arguments: list[str] | None) -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli.common import Db, Json, live_snapshot, pairs, print_json
+from kernelpick.cli.common import Channel, Db, Json, live_snapshot, pairs, print_json
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.hardware.toolchain import parse_toolchain
@@ -26,13 +26,14 @@ def resolve(
     explain: Annotated[bool, typer.Option("--explain", help="Say why the others did not apply.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse stale winners.")] = False,
     source: Annotated[str | None, typer.Option(help="Ask a server's URL or a snapshot file, not a database.")] = None,
+    channel: Channel = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Print which kernel to use for a shape on a target."""
     if source and db:
         raise InputError("--source and --db each say where to look; give one")
-    snapshot = sources.fetch(source, _SERVER_TIMEOUT_S) if source else live_snapshot(db)
+    snapshot = sources.fetch(source, _SERVER_TIMEOUT_S, channel) if source else live_snapshot(db, channel)
     spec = find_op(snapshot.ops, op)
     notes: list[str] = []
     choice = lookup(
@@ -49,10 +50,13 @@ def resolve(
 
 
 def ops(
-    op: Annotated[str | None, typer.Argument(help="Only this op.")] = None, db: Db = None, as_json: Json = False
+    op: Annotated[str | None, typer.Argument(help="Only this op.")] = None,
+    channel: Channel = None,
+    db: Db = None,
+    as_json: Json = False,
 ) -> None:
     """List the ops, with their fields and variants."""
-    known = live_snapshot(db).ops
+    known = live_snapshot(db, channel).ops
     specs = [find_op(known, name) for name in ([op] if op else sorted(known))]
     if as_json:
         print_json({"ops": [spec.describe() for spec in specs]})

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelpick.cli.common import (
+    Channel,
     Db,
     Json,
     console,
@@ -19,6 +20,7 @@ from kernelpick.cli.common import (
     refuse_the_database,
     require,
     table,
+    without_database,
     write_file,
 )
 from kernelpick.cli.snapshots import existing_store
@@ -41,6 +43,7 @@ def report(
     campaign: Annotated[
         str | None, typer.Option(help="With those two: its name or run. By default the latest.")
     ] = None,
+    channel: Channel = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -58,10 +61,12 @@ def report(
     from kernelpick.store import Store
 
     snapshot, usages, is_behind = shipped(), [], False
-    if store := Store.if_present(database(db)):
+    if store := Store.if_present(database(db), channel):
         with store:
-            snapshot, usages = store.live_snapshot(), store.usage()
+            snapshot, usages = store.live_snapshot(), store.usage(channel=store.channel)
             is_behind = store.compose().digest != snapshot.digest
+    else:
+        without_database(None, channel, "there is only the shipped snapshot")
     results = [r for r in coverage(snapshot, usages) if only is None or is_own(parse_target(r.target), only)]
     skipped = [f"{name}: {orphan}" for name, spec in sorted(snapshot.ops.items()) for orphan in snapshot.orphans(spec)]
     if as_json:
@@ -76,7 +81,8 @@ def report(
         return
     print(f"snapshot {snapshot.digest[:12]}")
     if is_behind:
-        print("The database holds results that are not live. Run `kernelpick snapshot publish`.")
+        print("The database holds results that are not live. `kernelpick snapshot pending` shows them,")
+        print("and `kernelpick snapshot publish` makes them live.")
     if not results:
         print("No traffic has been reported. Point engines at `kernelpick serve` with KERNELPICK_SOURCE.")
     for result in results:

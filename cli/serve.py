@@ -22,6 +22,7 @@ def serve(
     """Answer lookups over HTTP, and show the dashboard.
 
     Where they are set, callers need KERNELPICK_TOKEN to read and KERNELPICK_REPORT_TOKEN to report usage.
+    Uploads are off without KERNELPICK_WRITE_TOKEN, and KERNELPICK_WRITE_CHANNEL limits them to one channel.
     """
     require("server")
     from kernelpick.service import server

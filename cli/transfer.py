@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
-from pathlib import Path
-from typing import Annotated
+import json
+from importlib.metadata import entry_points
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelpick.cli.common import (
+    Channel,
     Db,
     Json,
     database,
@@ -20,8 +23,20 @@ from kernelpick.cli.common import (
     write_file,
 )
 from kernelpick.cli.snapshots import existing_store
-from kernelpick.core.errors import InputError
+from kernelpick.core.endpoint import Endpoint, ServerError, check_token, is_url
+from kernelpick.core.errors import InputError, show
 from kernelpick.core.hardware.target import Target, parse_target
+from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot.channels import parse_channel
+from kernelpick.resolver import sources
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kernelpick.core.snapshot.document import Snapshot
+    from kernelpick.core.snapshot.imported.rows import ImportedRow
+
+_TIMEOUT_S = 300.0
 
 
 class Format(enum.StrEnum):
@@ -51,6 +66,8 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", help="The file to write; for an engine, the folder.")],
     target: Annotated[str | None, typer.Option(help="For an engine: only what it reads on this target.")] = None,
     no_trials: Annotated[bool, typer.Option("--no-trials", help="Leave trials and builds out of a bundle.")] = False,
+    source: Annotated[str | None, typer.Option(help="Ask a server's URL or a snapshot file, not a database.")] = None,
+    channel: Channel = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -58,21 +75,23 @@ def export(
     refuse_the_database(output, db)
     if target is not None and kind not in _USE:
         raise InputError(f"a {kind} holds every target; leave --target out")
+    if source and db:
+        raise InputError("--source and --db each say where to look; give one")
+    origin = _Origin(source, db, channel)
     details: dict[str, object]
     if kind in _USE:
-        files, notes = _engine_files(kind, None if target is None else parse_target(target), db)
+        files, notes = _engine_files(kind, None if target is None else parse_target(target), origin)
         _write_folder(output, files)
         notes.append(_USE[kind].format(output.absolute()))
         details, what = {"files": sorted(files), "notes": notes}, f"{len(files)} file{'s' * (len(files) > 1)}"
         if not as_json:
             note("\n".join(notes))
     elif kind is Format.BUNDLE:
-        with existing_store(db) as store:
-            text, counts = store.export_bundle(with_trials=not no_trials)
+        text, counts = origin.bundle(with_trials=not no_trials)
         details, what = {"records": counts}, ", ".join(f"{count} {name}" for name, count in counts.items())
         write_file(output, text)
     else:
-        snapshot = live_snapshot(db)
+        snapshot = origin.snapshot()
         details, what = {"snapshot": snapshot.digest}, f"snapshot {snapshot.digest[:12]}"
         write_file(output, snapshot.to_json())
     if as_json:
@@ -81,26 +100,57 @@ def export(
         print(f"wrote {what} to {output}")
 
 
-def _engine_files(kind: Format, target: Target | None, db: str | None) -> tuple[dict[str, str], list[str]]:
-    from kernelpick.engines import sglang
-    from kernelpick.engines.aiter import export as aiter
-    from kernelpick.engines.vllm import config_files as vllm
+class _Origin:
+    """A database, a server or a snapshot file."""
 
-    notes: list[str] = []
-    if kind is Format.AITER:
-        with existing_store(db) as store:
-            rows = store.imported_rows()
-        files, notes = aiter.row_files(rows, target), list(aiter.cautions(rows, target))
-    elif kind is Format.SGLANG:
-        files = sglang.snapshot_files(live_snapshot(db), target)
+    def __init__(self, source: str | None, db: str | None, channel: str | None) -> None:
+        self.source, self._db, self._channel = source, db, channel
+
+    def snapshot(self) -> Snapshot:
+        if self.source:
+            return sources.fetch(self.source, _TIMEOUT_S, self._channel)
+        return live_snapshot(self._db, self._channel)
+
+    def rows(self) -> Sequence[ImportedRow]:
+        with existing_store(self._db, self._channel) as store:
+            return store.imported_rows()
+
+    def bundle(self, with_trials: bool) -> tuple[str, dict[str, int]]:
+        if not self.source:
+            with existing_store(self._db, self._channel) as store:
+                return store.export_bundle(with_trials)
+        require("store")
+        from kernelpick.store import bundle
+
+        data = self.ask(Format.BUNDLE, trials=str(with_trials))
+        return data.decode(), bundle.read(data, "the server's answer").counts
+
+    def ask(self, kind: Format, **query: str) -> bytes:
+        if not (self.source and is_url(self.source)):
+            raise InputError(f"a snapshot file lacks what the format {kind} needs. Give a server's URL, or --db")
+        token = Settings.from_environment().token
+        check_token(token, "KERNELPICK_TOKEN")
+        query["channel"] = parse_channel(self._channel)
+        server = Endpoint(self.source, _TIMEOUT_S)
+        return server.demand(f"/v1/export/{kind}", token, query, headers={"Accept": "application/json"}).body
+
+
+def _engine_files(kind: Format, target: Target | None, origin: _Origin) -> tuple[dict[str, str], list[str]]:
+    # The others are made here from the snapshot, since an installed engine adds what the server cannot know.
+    if origin.source and kind is Format.AITER:
+        try:
+            answer = json.loads(origin.ask(kind, target=target.name if target else ""))
+            files = {name: str(text) for name, text in answer["files"].items()}
+            notes = list(map(str, answer["notes"]))
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ServerError("the server's answer is no export. Is it a kernelpick server?") from None
+        for name in files:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not name.isprintable():
+                raise ServerError(f"the server names a file outside the folder, {show(name)}. Nothing was written")
     else:
-        from kernelpick.engines.vllm.triton_moe.files import tuned_files
-
-        snapshot = live_snapshot(db)
-        files = vllm.snapshot_files(snapshot, target, every_name=target is not None)
-        tuned, notes = tuned_files(snapshot, target)
-        notes += (f"{name} has our winners in place of the imported entries" for name in sorted(files.keys() & tuned))
-        files |= tuned
+        files, notes = entry_points(group="kernelpick.exports")[kind].load()(origin.snapshot, origin.rows, target)
     if not files:
         fix = "Import its files" + (" or tune vllm.triton_moe" if kind is Format.VLLM else "") + ", and publish"
         problem = f"the live snapshot has nothing for {kind}{f' on {target}' if target else ''}. {fix}"
@@ -136,6 +186,7 @@ def import_files(
         str | None, typer.Option(help="The device of the files that do not name theirs, as in mi300x.")
     ] = None,
     no_publish: Annotated[bool, typer.Option("--no-publish", help="Leave the live snapshot as it is.")] = False,
+    channel: Channel = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -146,12 +197,15 @@ def import_files(
     from kernelpick.engines.summary import remarks, summary
     from kernelpick.engines.survey import survey
     from kernelpick.store import Store
+    from kernelpick.store.review import TOOK_ALONG
 
     found = survey(paths, given)
     reason = f"import of {paths[0].name or paths[0]}" + (f" and {len(paths) - 1} more" if paths[1:] else "")
-    with Store(database(db)) as store:
+    with Store(database(db), channel=channel) as store:
         report = store.import_bundles(found.bundles, None if no_publish else reason, found.rows)
     document = summary(found, report)
+    if report.carried:
+        note(f"{TOOK_ALONG}: {'; '.join(report.carried)}")
     if as_json:
         print_json(document)
         return
@@ -160,4 +214,6 @@ def import_files(
     if ops := sorted({reading.op for reading in found.readings if reading.rows}):
         print(f"read {len(found.readings)} and declined {len(found.declined)} files, for {', '.join(ops)}")
     print(", ".join(f"{document[outcome]} {outcome}" for outcome in OUTCOMES))
-    print(f"snapshot {report.snapshot} is live" if report.snapshot else "`kernelpick snapshot publish` makes them live")
+    inside, flag = (f" in {channel}", f" --channel {channel}") if channel else ("", "")
+    later = f"`kernelpick snapshot publish{flag}` makes them live"
+    print(f"snapshot {report.snapshot} is live{inside}" if report.snapshot else later)

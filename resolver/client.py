@@ -12,6 +12,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
+from kernelpick.core.endpoint import ServerError
 from kernelpick.core.errors import InputError, show
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.hardware.toolchain import parse_toolchain
@@ -25,7 +26,6 @@ from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Values
 from kernelpick.resolver.background import Background
-from kernelpick.resolver.remote import ServerError
 from kernelpick.resolver.sources import Source, check_seconds
 from kernelpick.resolver.tally import MAX_STEP_SIZES, Counter, Question, Tally
 
@@ -50,6 +50,8 @@ class Resolver:
         hold_updates: Stages each update until `adopt` is called. The resolver behind `kernels.*` always does.
         strict: Refuses stale winners, so that a current one or the default answers.
         report: Whether to send a server counts of hits and misses.
+        channel: The server's channel to follow, by default `KERNELPICK_CHANNEL`, else `stable`. Raises `InputError`
+            if the server says that it has no such channel.
         cache_dir, token, report_token: By default `KERNELPICK_CACHE`, `KERNELPICK_TOKEN`, `KERNELPICK_REPORT_TOKEN`.
     """
 
@@ -66,11 +68,13 @@ class Resolver:
         cache_dir: str | os.PathLike[str] | None = None,
         token: str | None = None,
         report_token: str | None = None,
+        channel: str | None = None,
     ) -> None:
         if poll_s is not None:
             check_seconds("poll_s", poll_s)
         held, pin = (pin, pin.digest) if isinstance(pin, Snapshot) else (None, pin)
         given: dict[str, Any] = {"cache": cache_dir, "pin": pin, "token": token, "report_token": report_token}
+        given["channel"] = channel
         settings = replace(Settings.from_environment(), **{k: v for k, v in given.items() if v is not None})
         self._source = Source(None if held and not report else source or settings.source, timeout_s, settings)
         self._pin, self._holds, self._strict = settings.pin, hold_updates, strict

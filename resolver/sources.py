@@ -5,23 +5,22 @@ from __future__ import annotations
 import logging
 import os
 import re
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
+from kernelpick.core.endpoint import ServerError, is_url, without_secrets
 from kernelpick.core.errors import InputError, KernelpickError, show
 from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.core.usage.counts import Usage
 from kernelpick.resolver.disk import LIVE, DiskCache
-from kernelpick.resolver.remote import Server, ServerError, without_secrets
+from kernelpick.resolver.remote import NoSuchChannel, Server
 
 _log = logging.getLogger("kernelpick")
 MAX_SECONDS = 86400
 _LIKE_AN_ADDRESS = re.compile(r"[\w+]+://.*|([^/]*@)?[\w.-]+:[0-9]+/?|[^/]*:[^/]*@.*")
-_Result = TypeVar("_Result")
 
 
 class PinError(KernelpickError):
@@ -46,10 +45,11 @@ class Source:
             return
         if not isinstance(location, str | os.PathLike):
             raise InputError(f"a source is a server's URL or a snapshot file's path, got {show(location)}")
-        if isinstance(location, str) and location.lower().startswith(("http://", "https://")):
+        if isinstance(location, str) and is_url(location):
             check_seconds("timeout_s", timeout_s)
-            self.server = Server(location, timeout_s, settings.token, settings.report_token)
-            self._disk = DiskCache(settings.cache_folder, self.server.name + self.server.query)
+            self.server = Server(location, timeout_s, settings)
+            channel = "" if self.server.channel == STABLE else f" {self.server.channel}"
+            self._disk = DiskCache(settings.cache_folder, self.server.name + self.server.query + channel)
             return
         path = os.path.expanduser(location)  # noqa: PTH111 - Path's raises for an unknown user.
         if _LIKE_AN_ADDRESS.fullmatch(path) and not os.path.exists(path):  # noqa: PTH110 - Path's can raise.
@@ -68,7 +68,9 @@ class Source:
             return self.local()
         cached, self._live_size = self._disk.read(LIVE), self._disk.size(LIVE)
         try:
-            fetched = _within(server, lambda: server.live(cached.digest if cached else None))
+            fetched = server.live(cached.digest if cached else None)
+        except NoSuchChannel:
+            raise
         except ServerError as error:
             instead = f"its last good snapshot, {cached.digest[:12]}" if cached else "the shipped winners"
             self.trouble("server", f"{error}; using {instead}")
@@ -106,7 +108,7 @@ class Source:
                     self._keep(digest, found.to_json().encode())
                 return found
         try:
-            snapshot, document = _within(server, lambda: server.named(digest))
+            snapshot, document = server.named(digest)
         except ServerError as error:
             raise PinError(f"snapshot {digest[:12]} is not cached, and cannot be fetched: {error}") from None
         self._keep(digest, document)
@@ -138,24 +140,8 @@ class Source:
             _log.warning("kernelpick: %s", message)
 
 
-def _within(server: Server, work: Callable[[], _Result]) -> _Result:
-    """The HTTP timeouts bound neither a name lookup nor headers that trickle in, so the wait itself is bounded."""
-    result: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:  # noqa: BLE001 - it is raised again by the waiting thread.
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="kernelpick-fetch", daemon=True).start()
-    try:
-        return result.result(server.timeout_s)
-    except TimeoutError:
-        raise ServerError(f"no snapshot from {server.name} within {server.timeout_s:g} s") from None
-
-
-def fetch(location: str | os.PathLike[str], timeout_s: float) -> Snapshot:
-    """The live snapshot, with no cache and no falling back."""
-    source = Source(location, timeout_s, Settings.from_environment())
+def fetch(location: str | os.PathLike[str], timeout_s: float, channel: str | None = None) -> Snapshot:
+    """The live snapshot of `channel` or else KERNELPICK_CHANNEL, with no cache and no falling back."""
+    settings = Settings.from_environment()
+    source = Source(location, timeout_s, replace(settings, channel=channel or settings.channel))
     return fetched[0] if source.server and (fetched := source.server.live()) else source.local()

@@ -10,10 +10,12 @@ from pydantic import BaseModel
 
 from kernelpick.core import validation
 from kernelpick.core.errors import InputError, UnknownOpError
+from kernelpick.core.snapshot.channels import UnknownChannelError
 from kernelpick.core.values import canonical_json
-from kernelpick.service.api.schemas import Count, Lookup, Problem
+from kernelpick.service.api.schemas import Count, Lookup, Refusal
 
 JSON = "application/json"
+UNCHANGED: dict[int | str, dict[str, Any]] = {304: {"description": "The caller has this snapshot."}}
 
 
 def problem(status: int, detail: str) -> Response:
@@ -22,7 +24,7 @@ def problem(status: int, detail: str) -> Response:
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """A route's refusals, for OpenAPI."""
-    return {status: {"model": Problem} for status in statuses}
+    return {status: {"model": Refusal} for status in statuses}
 
 
 async def explain(request: Request, error: Exception) -> Response:
@@ -30,7 +32,7 @@ async def explain(request: Request, error: Exception) -> Response:
         key, entry = ("counts", Count) if request.scope["path"].rstrip().endswith("/usage") else ("lookups", Lookup)
         return problem(422, _describe(error, key, entry))
     if isinstance(error, InputError):
-        return problem(404 if isinstance(error, UnknownOpError) else 422, str(error))
+        return problem(404 if isinstance(error, UnknownOpError | UnknownChannelError) else 422, str(error))
     return problem(503, str(error))
 
 

@@ -33,7 +33,7 @@ def serve(
             return
         with supervisor.shared_folder() as folder:
             # Refuses a bad database once, and prepares its schema before the workers could race to.
-            Live(db, folder / worker.SPARE).close()
+            Live(db, folder).close()
             with Log(tokens.by_name.values()).running():
                 orders = worker.Orders(db, listener.fileno(), str(folder), request_log)
                 supervisor.supervise(orders, workers, lambda: ready(url))

@@ -23,7 +23,6 @@ from kernelpick.service.live import Live
 from kernelpick.service.middleware.auth import Tokens
 from kernelpick.service.middleware.log import Log
 
-SPARE = "live.json"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 DRAIN_S = 4
 # Under the 10 s that Docker gives a container.
@@ -66,7 +65,7 @@ def main() -> None:
     orders = Orders(**json.loads(line))
     orphaned = threading.Event()
     threading.Thread(target=_end_with_parent, args=(orphaned,), daemon=True).start()
-    live = Live(orders.db, Path(orders.folder, SPARE), patient=True)
+    live = Live(orders.db, Path(orders.folder), patient=True)
     run(socket.socket(fileno=orders.listener_fd), live, Tokens.from_environment(), orders.request_log, lambda: None)
     if orphaned.is_set():
         shutil.rmtree(orders.folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The database: trials, promotions and published snapshots. It only grows."""
+"""The database: trials, promotions and published snapshots."""
 
 from kernelpick.store.queries import Store
 

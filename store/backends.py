@@ -52,8 +52,10 @@ def sqlite_engine(url: sa.URL) -> sa.Engine:
     engine = sa.create_engine(url, poolclass=sa.NullPool, connect_args=options, **_JSON)
 
     @sa.event.listens_for(engine, "connect")
-    def check_links(connection: Any, _record: Any) -> None:
+    def configure(connection: Any, _record: Any) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
+        # A large write stays in memory until its commit. Spilling it earlier would lock readers out from then on.
+        connection.execute("PRAGMA cache_spill = OFF")
 
     return engine
 
@@ -77,6 +79,12 @@ def begin(connection: sa.Connection, access: Access) -> None:
         # A machine that vanishes during its turn must not keep it.
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '120s'")
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({int.from_bytes(b'kpck')}, {access.value})")
+
+
+def compact(connection: sa.Connection) -> None:
+    """Gives freed pages back to the filesystem. PostgreSQL uses them again by itself."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("VACUUM")
 
 
 def insert(connection: sa.Connection, table: sa.Table) -> Any:

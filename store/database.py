@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import resources
@@ -81,9 +82,16 @@ class Database:
                 yield connection
         except sa.exc.DBAPIError as error:
             raise backends.explain(error, self.name) from None
-        except json.JSONDecodeError as error:
+        except (json.JSONDecodeError, zlib.error) as error:
             raise InputError(f"the database {self.name} has a damaged row ({error}). {_RESTORE}") from None
         self._down_since = None
+
+    def compact(self) -> None:
+        try:
+            with self._engine.connect() as connection:
+                backends.compact(connection)
+        except sa.exc.DBAPIError as error:
+            raise backends.explain(error, self.name) from None
 
     def persist(self, access: Access, work: Callable[[sa.Connection], T]) -> T:
         """Runs `work` in a transaction, and waits out a restart of the server.

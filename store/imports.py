@@ -2,80 +2,80 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from kernelpick.core.errors import InputError, show
 from kernelpick.core.hardware.target import parse_target
-from kernelpick.core.hardware.toolchain import parse_toolchain
-from kernelpick.core.snapshot.document import Snapshot
-from kernelpick.core.snapshot.imported.compose import compose
-from kernelpick.core.snapshot.imported.rows import CELL, NAME, ImportedRow, Verdict, judge
-from kernelpick.core.snapshot.imported.rules import never_picked
-from kernelpick.core.snapshot.winners import Promotion
-from kernelpick.core.spec.fields import check_fields
-from kernelpick.core.spec.imported import OPS, ImportedOp
+from kernelpick.core.snapshot.imported.compose import describe
+from kernelpick.core.snapshot.imported.rows import ImportedRow, Verdict, judge
+from kernelpick.core.snapshot.places import place_of
+from kernelpick.core.spec.imported import OPS
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Values
-from kernelpick.store import records, tables
-from kernelpick.store.checks import Misfit, list_of, mapping_of, optional, pair, record, such_that, text, whole
+from kernelpick.store import members, records, tables
+from kernelpick.store.members import IMPORTS, MEMBER, Condition, View
 
-_UIDS = sa.select(tables.imports.c.id, tables.imports.c.uid)
-_last: dict[frozenset[str], tuple[list[OpSpec], list[Promotion]]] = {}
+TABLE = tables.import_tables.c
+_KEPT = ("entries", "latency_us", "details", "stack", "place", "spelling", "origin")
+
+Content = Sequence[Mapping[str, Any]]
 
 
-def add(connection: sa.Connection, standing: Sequence[int], rows: Sequence[ImportedRow]) -> list[Verdict]:
-    verdicts, new = judge(load(connection, standing), rows)
+def add(connection: sa.Connection, channel: str, rows: Sequence[ImportedRow]) -> list[Verdict]:
+    places = sorted({place_of(op, family) for op, family in {(row.op, row.family) for row in rows}})
+    view = View.pending(channel)
+    known = (row for batch in records.batches(places) for row in load(connection, view, TABLE.place.in_(batch)))
+    verdicts, new = judge(known, rows)
     tables_of: dict[str, dict[tuple[Any, ...], list[ImportedRow]]] = defaultdict(lambda: defaultdict(list))
     for row in new:
         tables_of[row.op][row.family, row.target, row.toolchain].append(row)
-    batches = [{"op": op, "content": list(map(_table, own.values()))} for op, own in tables_of.items()]
-    records.append(connection, tables.imports, list(map(records.stamped, batches)))
+    for op, own in tables_of.items():
+        id_ = write(connection, records.stamped({"op": op, "content": list(map(_table, own.values()))}))
+        members.enter(connection, channel, [members.member(IMPORTS, id_, op)])
     return verdicts
 
 
-def load(connection: sa.Connection, ids: Sequence[int]) -> list[ImportedRow]:
+def write(connection: sa.Connection, record: Mapping[str, Any]) -> int:
+    """`record` is a new import in the form that a bundle holds."""
+    row, content = {name: value for name, value in record.items() if name != "content"}, record["content"]
+    samples = {item: table["family"] for table in content for item in table["family"].items() if type(item[1]) is str}
+    row["samples"] = list(dict.fromkeys(map(Values, samples.values())))
+    id_ = records.find_or_add(connection, tables.imports, row, "uid")
+    for batch in records.batches(content):
+        new = [{"import_id": id_, "place": place_of(row["op"], table["family"]), "content": table} for table in batch]
+        records.append(connection, tables.import_tables, new)
+    return id_
+
+
+def content_of(connection: sa.Connection, id_: int) -> Content:
+    return list(connection.scalars(sa.select(TABLE.content).filter_by(import_id=id_).order_by(TABLE.id)))
+
+
+def counted(view: View) -> Condition:
     """Ops that only a later release knows are left out."""
-    column = tables.imports.c
-    query = sa.select(column.op, column.content).where(column.op.in_(OPS)).order_by(column.id)
-    return [
-        row
-        for batch in records.batches(ids)
-        for op, content in connection.execute(query.where(column.id.in_(batch)))
-        for table in content
-        for row in _rows(op, table)
-    ]
+    # The sum keeps SQLite from walking a whole import by its index, when it is asked for a few places.
+    return (TABLE.import_id + 0).in_(sa.select(MEMBER.row_id).where(view.holds(IMPORTS), MEMBER.op.in_(OPS)))
 
 
-def live_rows(connection: sa.Connection, published: Sequence[int], standing: Sequence[int]) -> list[ImportedRow]:
-    """An import that changes no answer makes no publication, yet may bring a later layout for export to write."""
-    rows = load(connection, published)
-    if set(published) < set(standing):
-        with_later = load(connection, standing)
-        if Snapshot(*compose(with_later)).digest == Snapshot(*compose(rows)).digest:
-            return with_later
-    return rows
+def load(connection: sa.Connection, view: View, *where: Condition) -> list[ImportedRow]:
+    op = sa.select(tables.imports.c.op).filter_by(id=TABLE.import_id).scalar_subquery()
+    found = connection.execute(sa.select(TABLE.id, op, TABLE.content).where(counted(view), *where)).all()
+    return [row for _, name, table in sorted(found, key=lambda each: each.id) for row in _rows(name, table)]
 
 
-def composed(connection: sa.Connection, ids: Sequence[int]) -> tuple[list[OpSpec], list[Promotion]]:
-    """The last result is kept, since a tuner composes often. A uid stands for the same rows in any database."""
-    wanted = set(ids)
-    uids = frozenset(row.uid for row in connection.execute(_UIDS) if row.id in wanted)
-    if (result := _last.get(uids)) is None:
-        result = compose(load(connection, ids))
-        _last.clear()
-        _last[uids] = result
-    return result
+def specs(connection: sa.Connection, view: View) -> Iterable[OpSpec]:
+    families: dict[str, list[Values]] = defaultdict(list)
+    for row in view.ranked(connection, tables.imports, MEMBER.op.in_(OPS)):
+        families[row["op"]] += map(Values, row["samples"])
+    return (describe(OPS[name], own) for name, own in families.items())
 
 
 def _table(rows: Sequence[ImportedRow]) -> dict[str, Any]:
     subject = {"family": rows[0].family, "target": rows[0].target.name, "toolchain": rows[0].toolchain}
-    return subject | {"rows": [{name: getattr(row, name) for name in _ROW} for row in rows]}
+    return subject | {"rows": [{name: getattr(row, name) for name in _KEPT} for row in rows]}
 
 
 def _rows(op: str, table: dict[str, Any]) -> Iterator[ImportedRow]:
@@ -94,57 +94,3 @@ def _rows(op: str, table: dict[str, Any]) -> Iterator[ImportedRow]:
             row["spelling"],
             row["origin"],
         )
-
-
-def check(name: str, content: Any) -> None:
-    """Raises `Misfit` for a bundle's rows that the readers of files would not have made."""
-    if name not in OPS:
-        raise Misfit(f"is for the op {show(name)}, which this release cannot import")
-    for table in list_of(_TABLE)(content):
-        try:
-            _check_table(OPS[name], table)
-        except InputError as error:
-            raise Misfit(f"has bad rows: {error}") from None
-
-
-def _check_table(op: ImportedOp, table: dict[str, Any]) -> None:
-    family = table["family"]
-    named = [value for value in family.values() if isinstance(value, str) and NAME.fullmatch(value)]
-    fields = [replace(field, choices=[*field.choices, *named]) if field.choices else field for field in op.fields]
-    if check_fields(op.name, fields, family) != family or parse_toolchain(table["toolchain"]) != table["toolchain"]:
-        raise InputError(f"the family {show(family)} or its toolchain is incomplete")
-    parse_target(table["target"])
-    for row in table["rows"]:
-        keys = [key for key, _ in row["entries"]]
-        if len(set(keys)) != (max(len(keys), 1) if op.whole_files else 1) or len(set(keys)) < len(keys):
-            raise InputError(f"a row of {op.name} cannot have the keys {show(keys)}")
-        for key in keys:
-            if cause := never_picked(op.rule, Values(family), key):
-                raise InputError(f"{show(key)}: {cause}")
-
-
-def _is_cell(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(CELL.fullmatch(value))
-    return value is None or (isinstance(value, int | float) and abs(value) < 2**63 and math.isfinite(value))
-
-
-_name = such_that("a plain name", lambda v: isinstance(v, str) and (not v or NAME.fullmatch(v)))
-_cell = such_that("a number, true, false, null or plain text", _is_cell)
-
-
-def _cells(value: Any) -> Any:
-    list_of(_name)(list(mapping_of(_cell)(value)))
-    return value
-
-
-_ROW = {
-    "entries": list_of(pair(such_that("a count or a name", lambda v: type(v) in (int, str)), _cells)),
-    "latency_us": optional(such_that("a time above zero", lambda v: type(v) is float and 0 < v < 1e15)),
-    "details": _cells,
-    "stack": list_of(whole(0, 2**31)),
-    "place": whole(0, 2**31),
-    "spelling": _name,
-    "origin": text,
-}
-_TABLE = record(family=mapping_of(_cell), target=text, toolchain=mapping_of(text), rows=list_of(record(**_ROW)))

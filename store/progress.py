@@ -14,8 +14,9 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.values import Candidate, Values
-from kernelpick.store import rows, standing, tables
+from kernelpick.store import heartbeats, rows, standing, tables
 from kernelpick.store.encoding import utc
+from kernelpick.store.members import MEMBER, View
 
 _RUN, _TRIAL, _PROMOTION = tables.campaigns.c, tables.trials.c, tables.promotions.c
 _MAX_RUNS = 500
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family:
+class FamilyProgress:
     """`result` is what the campaign's latest promotion of it recorded.
 
     `trials` leaves out the `finals`, as the tuner's own count does. `new` of them are the latest run's. `failed` is
@@ -71,9 +72,9 @@ class Progress:
     definition: Mapping[str, Any]
     started_at: datetime
     finished_at: datetime | None
-    last_trial_at: datetime | None
+    heard_at: datetime
     runs: Sequence[int]
-    families: Sequence[Family]
+    families: Sequence[FamilyProgress]
     planned: Mapping[Subject, Planned]
 
 
@@ -87,27 +88,24 @@ def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
     alike = sa.select(_RUN.id, _RUN.toolchain).filter_by(name=row["name"], target=row["target"])
     earlier = connection.execute(alike.where(_RUN.id <= row["id"]).order_by(_RUN.id.desc()).limit(_MAX_RUNS))
     runs = [id_ for id_, toolchain in earlier if toolchain == row["toolchain"]]
-    last = connection.scalar(
-        sa.select(_TRIAL.created_at).filter_by(campaign_id=row["id"]).order_by(_TRIAL.id.desc()).limit(1)
-    )
     planned = _planned(connection, row)
     return Progress(
         id=row["id"],
         name=row["name"],
         target=row["target"],
         toolchain=row["toolchain"],
-        status=row["status"],
+        status=heartbeats.status_of(row),
         definition=row["definition"],
         started_at=utc(row["created_at"]),
         finished_at=row["finished_at"] and utc(row["finished_at"]),
-        last_trial_at=last and utc(last),
+        heard_at=heartbeats.heard_at(row),
         runs=runs,
         families=[each for each in _families(connection, runs) if not planned or each.subject in planned or each.new],
         planned=planned,
     )
 
 
-def _families(connection: sa.Connection, runs: Sequence[int]) -> list[Family]:
+def _families(connection: sa.Connection, runs: Sequence[int]) -> list[FamilyProgress]:
     """`runs` has the latest first."""
     counts: dict[int, Counter[str]] = defaultdict(Counter)
     groups = _TRIAL.subject_id, _TRIAL.campaign_id, _TRIAL.stage, _TRIAL.status
@@ -124,7 +122,9 @@ def _families(connection: sa.Connection, runs: Sequence[int]) -> list[Family]:
     for row in connection.execute(subjects).mappings():
         own, result = counts[row["id"]], results.get(row["id"])
         families.append(
-            Family(row["id"], rows.subject_from(row), own["trials"], own["new"], own["finals"], own["failed"], result)
+            FamilyProgress(
+                row["id"], rows.subject_from(row), own["trials"], own["new"], own["finals"], own["failed"], result
+            )
         )
     return families
 
@@ -139,18 +139,16 @@ def _planned(connection: sa.Connection, run: Mapping[Any, Any]) -> dict[Subject,
         }
     except (InputError, LookupError, TypeError, ValueError):  # A bundle may hold any definition.
         return {}
-    subject = tables.subjects.c
-    alike = sa.select(subject.id).filter_by(target=run["target"]).where(subject.op.in_({s.op for s in sizes}))
     by_then = _PROMOTION.created_at <= run["finished_at"] if run["finished_at"] else sa.true()
-    ids = standing.promotion_ids(connection, _PROMOTION.subject_id.in_(alike), by_then)
+    ops = MEMBER.op.in_({subject.op for subject in sizes})
     tuned = {
         each.subject: frozenset(tokens for winner in each.winners for tokens in winner.latency_us)
-        for each in standing.load_promotions(connection, list(ids.values())).values()
+        for each in standing.promotions(connection, View.pending(run["channel"]), ops, by_then).values()
     }
     return {key: Planned(sorted(own), tuned.get(key, frozenset())) for key, own in sizes.items()}
 
 
-def outcomes(connection: sa.Connection, progress: Progress, family: Family) -> list[Outcome]:
+def outcomes(connection: sa.Connection, progress: Progress, family: FamilyProgress) -> list[Outcome]:
     """Oldest first, without the finals that passed."""
     columns = _TRIAL.variant, _TRIAL.config, _TRIAL.tokens, _TRIAL.status, _TRIAL.detail, _TRIAL.latency_us
     query = sa.select(*columns).filter_by(subject_id=family.id).where(_TRIAL.campaign_id.in_(progress.runs))

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from kernelpick.core.snapshot.trial import Build, Trial
 from kernelpick.core.snapshot.winners import Subject
-from kernelpick.store import backends, rows, tables
+from kernelpick.store import backends, heartbeats, rows, tables
 from kernelpick.store.encoding import iso
 
 T = TypeVar("T")
@@ -70,7 +70,8 @@ def campaigns(connection: sa.Connection, limit: int) -> list[dict[str, Any]]:
     for campaign, status, count in connection.execute(tally.group_by(trial.campaign_id, trial.status)):
         counts[campaign][status] = count
     return [
-        {name: run[name] for name in ("id", "name", "target", "toolchain", "status")}
+        {name: run[name] for name in ("id", "name", "target", "toolchain", "channel")}
+        | {"status": heartbeats.status_of(run)}
         | {"started_at": iso(run["created_at"]), "finished_at": run["finished_at"] and iso(run["finished_at"])}
         | {"trials": counts[run["id"]]}
         for run in runs

@@ -16,6 +16,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     TypeDecorator,
@@ -23,6 +24,7 @@ from sqlalchemy import (
     types,
 )
 
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.store.encoding import storable
 
 metadata = MetaData()
@@ -67,6 +69,10 @@ def _link(name: str, table: str) -> Column[int]:
     return Column(name, Integer, ForeignKey(f"{table}.id"), nullable=False, index=True)
 
 
+def _channel() -> Column[str]:
+    return Column("channel", Text, nullable=False, default=STABLE)
+
+
 # `shipped` is the hash of the package's own description at the time, so that an upgrade can take over from it.
 ops = _portable("ops", *_required(Text, "name", "shipped"), *_required(JSON, "description"), _sequence())
 
@@ -75,6 +81,8 @@ campaigns = _portable(
     *_required(Text, "name", "target", "status"),
     *_required(JSON, "toolchain", "definition"),
     Column("finished_at", DateTime(timezone=True)),
+    Column("heartbeat_at", DateTime(timezone=True)),
+    _channel(),
 )
 
 # Families and toolchains are canonical JSON text, so that equal ones compare equal in any database.
@@ -111,22 +119,62 @@ promotions = _portable(
     _sequence(),
 )
 
-# The rows of other engines' files that one import added to one op. Winners follow from all the rows together.
-imports = _portable("imports", *_required(Text, "op"), *_required(JSON, "content"))
+# What one import of other engines' files added to one op. Winners follow from all the rows together.
+# `samples` are a few of its families, which between them have every name that the op's description must list.
+imports = _portable("imports", *_required(Text, "op"), *_required(JSON, "samples"))
 
-snapshots = _table("snapshots", *_required(Text, "digest", "document"), UniqueConstraint("digest", name="uq_snapshots"))
-
-# The last publication names the live snapshot, and `previous` is the one that a rollback from it would restore.
-# `members` lists, by table, the ids of the ops, promotions and imports that the snapshot was composed of.
-# On a rollback, `withdrawn` lists likewise all the rows that no longer count, those of earlier rollbacks included.
-publications = _table(
-    "publications",
-    *_required(Text, "digest", "reason", "kind"),
-    *_required(JSON, "members", "withdrawn"),
-    Column("previous", Integer),
+# An import's rows for one family, target and toolchain.
+import_tables = Table(
+    "import_tables",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _link("import_id", "imports"),
+    *_required(BigInteger, "place"),
+    *_required(JSON, "content"),
+    Index("ix_import_tables_place", "place", "import_id"),
 )
 
-# `key` is a hash of the op, target, toolchain and shape. The only table that rows are dropped from.
+overrides = _portable("overrides", *_required(JSON, "content"), _sequence())
+
+# A row of the table `kind` counts in a channel from the publication `since`, which is null while it awaits one, up to
+# the publication `until`. Of the rows with one `key`, the greatest `sequence` stands; imports add up instead.
+memberships = Table(
+    "memberships",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *_required(Text, "channel", "kind", "op", "key"),
+    *_required(Integer, "row_id"),
+    *_required(BigInteger, "place", "sequence"),
+    Column("since", Integer, index=True),
+    Column("until", Integer),
+    Index("ix_memberships_row", "kind", "row_id"),
+    Index("ix_memberships_place", "kind", "place"),
+    Index("ix_memberships_sequence", "sequence"),
+)
+
+# Snapshots share these. Each is a part of a document, or its ops, compressed and named by its hash.
+pieces = Table("pieces", metadata, Column("hash", Text, primary_key=True), *_required(LargeBinary, "content"))
+
+# `manifest` lists the pieces. A snapshot from before them has its whole `document` instead.
+snapshots = _table(
+    "snapshots",
+    *_required(Text, "digest", "document"),
+    Column("manifest", LargeBinary),
+    Column("fetched_at", DateTime(timezone=True)),
+    UniqueConstraint("digest", name="uq_snapshots"),
+)
+
+# A channel's last publication names its live snapshot, and `previous` is the one that a rollback from it would restore.
+# `basis` is the digest of the shipped data that it was laid over.
+publications = _table(
+    "publications",
+    *_required(Text, "digest", "reason", "kind", "basis"),
+    Column("previous", Integer),
+    _channel(),
+    Index("ix_publications_channel", "channel", "id"),
+)
+
+# `key` is a hash of the channel, op, target, toolchain and shape.
 usage = Table(
     "usage",
     metadata,
@@ -134,4 +182,5 @@ usage = Table(
     *_required(Text, "op", "target", "toolchain", "shape"),
     *_required(BigInteger, "hits", "misses"),
     *_required(DateTime(timezone=True), "seen_at"),
+    _channel(),
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.usage.counts import MAX_COUNT, MAX_STORED, Usage
 from kernelpick.core.values import Values, canonical_json, content_hash
 from kernelpick.store import backends, tables
@@ -20,14 +21,14 @@ _COUNTS = ("hits", "misses")
 _IDLE = timedelta(days=7)
 
 
-def add(connection: sa.Connection, usages: Sequence[Usage]) -> int:
+def add(connection: sa.Connection, channel: str, usages: Sequence[Usage]) -> int:
     now = tables.now()
     merged: dict[str, dict[str, Any]] = {}
     for usage in usages:
         parts = {"op": usage.op, "target": usage.target}
         parts |= {"toolchain": canonical_json(usage.toolchain), "shape": canonical_json(usage.shape)}
-        key = content_hash(parts)[:32]
-        row = merged.setdefault(key, {**parts, "key": key, "hits": 0, "misses": 0, "seen_at": now})
+        key = content_hash(parts if channel == STABLE else parts | {"channel": channel})[:32]
+        row = merged.setdefault(key, {**parts, "key": key, "channel": channel, "hits": 0, "misses": 0, "seen_at": now})
         for name in _COUNTS:
             row[name] = min(row[name] + max(getattr(usage, name), 0), MAX_COUNT)
     insert = backends.insert(connection, tables.usage)
@@ -46,13 +47,14 @@ def add(connection: sa.Connection, usages: Sequence[Usage]) -> int:
     return excess
 
 
-def read(connection: sa.Connection, target: str | None) -> list[Usage]:
-    found = connection.execute(_ALL if target is None else _ALL.filter_by(target=target)).all()
+def read(connection: sa.Connection, **only: str | None) -> list[Usage]:
+    """A shape that is asked for in several channels comes once for each."""
+    found = connection.execute(_ALL.filter_by(**{name: value for name, value in only.items() if value})).all()
     return [_usage(*row) for row in sorted(found, key=lambda row: (-row.misses, -row.hits, *row))]
 
 
-def busiest(connection: sa.Connection, limit: int) -> list[Usage]:
-    query = _ALL.order_by((_USAGE.hits + _USAGE.misses).desc(), _USAGE.key).limit(limit)
+def busiest(connection: sa.Connection, channel: str, limit: int) -> list[Usage]:
+    query = _ALL.filter_by(channel=channel).order_by((_USAGE.hits + _USAGE.misses).desc(), _USAGE.key).limit(limit)
     return [_usage(*row) for row in connection.execute(query)]
 
 

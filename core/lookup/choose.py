@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import PRODUCT_ORDER, Target
 from kernelpick.core.hardware.toolchain import differences, remoteness
-from kernelpick.core.lookup import answers
+from kernelpick.core.lookup import answers, overruling
 from kernelpick.core.lookup.choice import Choice, Match
+from kernelpick.core.lookup.overruling import Bar, ban_on
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import CompiledDefault, Promotion, Winner
 from kernelpick.core.spec.fields import family_of
@@ -49,25 +50,48 @@ def lookup(
     before one that must be stretched, a current one before a stale one, and of those the nearest older toolchain's.
     Then come the op's defaults.
     A `strict` lookup takes no stale winner. An incumbent gives way to none that is stale, borrowed or stretched.
-    An imported op answers as its engine would, and borrows nothing more.
+    An imported op answers as its engine would, and borrows nothing more. An operator's overrides come before all this.
     """
     if target.arch in snapshot.omitted:
         raise InputError(f"this snapshot was fetched for another target and has no {target.arch} part. Fetch it whole")
     shape = spec.shape(given)
-    tokens = shape["tokens"]
     family = family_of(shape)
+    overrides = [each for each in snapshot.overrides if each.reaches(spec.name, family, target)]
     if spec.rule == "table":
         if notes is not None:
             notes += _imported_notes(snapshot, spec, target, family, toolchain)
             notes += _family_notes(snapshot, spec, target, family)
-        return answers.choose(snapshot, spec, target, shape, toolchain, strict)
-    barred = _barred(snapshot, spec, target, family, toolchain)
+        bar: Bar = _no_bar
+        choice = answers.choose(snapshot, spec, target, shape, toolchain, strict)
+    else:
+        bar = bar_of(snapshot, spec, target, family, toolchain)
+        choice = _ranked(snapshot, spec, target, shape, toolchain, notes, strict, bar)
+    if notes is not None:
+        notes[:0] = overruling.notes(choice, overrides, spec, shape, target, bar)
+    return overruling.forced(choice, overrides, spec, shape, target, bar)
+
+
+def _ranked(
+    snapshot: Snapshot,
+    spec: OpSpec,
+    target: Target,
+    shape: Values,
+    toolchain: Mapping[str, str],
+    notes: list[str] | None,
+    strict: bool,
+    bar: Bar,
+) -> Choice:
+    tokens, family, needs_proof = shape["tokens"], family_of(shape), spec.rule == "proven"
     choice, refused = None, ""
     default_at = functools.cache(lambda size: next(spec.legal_defaults({**shape, "tokens": size}, target), None))
     for offer in _offers(snapshot, spec, target, family, tokens, toolchain):
-        unproven = _unproven(offer, target, tokens) if spec.rule == "proven" else None
+        unproven = _unproven(offer, target, tokens) if needs_proof else None
+        barred = bar(offer.winner.candidate)
+        if barred not in (None, _BARRED) and offer.own and offer.distance == 1:
+            # Nothing else passed at this size, or it would have this winner's place. A neighbour is no safer.
+            needs_proof, unproven = True, barred
         objection = (
-            (_BARRED if offer.winner.candidate in barred else unproven)
+            (barred or unproven)
             # The cheaper test comes first, unless the cause is asked for.
             or (notes is None and _too_far(offer, spec, tokens, default_at))
             or spec.objection(offer.winner.candidate, shape, target)
@@ -85,30 +109,36 @@ def lookup(
             owner = offer.promotion.subject.target
             notes.append(f"{offer.winner} on {owner} {objection or _unproven(offer, target, tokens) or _OUTRANKED}")
     if notes is not None:
-        notes += (f"the default {d} {_BARRED}" for d in spec.legal_defaults(shape, target) if d in barred)
+        notes += (f"the default {d} {cause}" for d in spec.legal_defaults(shape, target) if (cause := bar(d)))
         notes += _other_notes(snapshot, spec, target, shape, family)
-    choice = choice or _default(snapshot, spec, target, shape, family, barred)
+    choice = choice or _default(snapshot, spec, target, shape, family, bar)
     return replace(choice, reason=choice.reason + refused) if refused else choice
 
 
-def _barred(
-    snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, toolchain: Mapping[str, str]
-) -> set[Candidate]:
-    return {
+def bar_of(snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, toolchain: Mapping[str, str]) -> Bar:
+    overrides = [each for each in snapshot.overrides if each.reaches(spec.name, family, target)]
+    barred = {
         candidate
         for promotion in snapshot.promotions_of(spec.name, family)
         if promotion.subject.target.arch == target.arch and not differences(toolchain, promotion.subject.toolchain)
         for candidate, source in promotion.barred
         if spec.is_current(candidate.variant, source)
     }
+    if not (overrides or barred):
+        return _no_bar
+    return lambda candidate: ban_on(candidate, overrides) or (_BARRED if candidate in barred else None)
+
+
+def _no_bar(candidate: Candidate) -> str | None:
+    return None
 
 
 def safe_defaults(
     snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, toolchain: Mapping[str, str]
 ) -> list[Candidate]:
-    """The defaults that apply, best first, without those that were found unsafe in this family."""
-    barred = _barred(snapshot, spec, target, family_of(shape), toolchain)
-    return [default for default in spec.legal_defaults(shape, target) if default not in barred]
+    """The defaults that apply, best first, without those that were found unsafe in this family, or are forbidden."""
+    bar = bar_of(snapshot, spec, target, family_of(shape), toolchain)
+    return [default for default in spec.legal_defaults(shape, target) if not bar(default)]
 
 
 def is_own(asked: Target, owner: Target) -> bool:
@@ -193,18 +223,16 @@ def _choose(snapshot: Snapshot, offer: _Offer, target: Target, tokens: int) -> C
     )
 
 
-def _default(
-    snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, family: Values, barred: set[Candidate]
-) -> Choice:
-    safe = (default for default in spec.legal_defaults(shape, target) if default not in barred)
+def _default(snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, family: Values, bar: Bar) -> Choice:
+    safe = (default for default in spec.legal_defaults(shape, target) if not bar(default))
     candidate = next(safe, None) or spec.default(shape, target)
     source = spec.variants[candidate.variant].source
     compiled = CompiledDefault(spec.name, target.arch, candidate, source) in snapshot.compiled
     tuned = any(p.subject.target.arch == target.arch for p in snapshot.promotions_of(spec.name, family))
     cause = f"no winner suits tokens={shape['tokens']}" if tuned else "this family is not tuned"
     basis = f"{'builds and fits, and ' if compiled else ''}has not been checked or timed for this shape"
-    if candidate in barred:
-        compiled, basis = False, f"{_BARRED}, and there is no other"
+    if barred := bar(candidate):
+        compiled, basis = False, f"{barred}, and there is no other"
     return Choice(
         op=spec.name,
         target=target.name,

@@ -30,7 +30,7 @@ class Side:
 
     candidate: Candidate
     source: str
-    role: Literal["winner", "borrowed", "default"]
+    role: Literal["winner", "borrowed", "default", "forced"]
 
     def __str__(self) -> str:
         return str(self.candidate) if self.role == "winner" else f"{self.role} {self.candidate}"
@@ -112,6 +112,8 @@ def diff(
     before, after = ({p.subject: p for p in reversed(snapshot.promotions)} for snapshot in (old, new))
     changes: list[Change] = []
     notes = list(_op_notes(old, new))
+    notes += (f"new: {override}" for override in new.overrides if override not in old.overrides)
+    notes += (f"lifted: {override}" for override in old.overrides if override not in new.overrides)
     imported = {name for snapshot in (old, new) for name, spec in snapshot.ops.items() if not spec.tunes}
     # An import brings thousands of ranges. A family that only one side has is counted, not listed.
     one_sided = {s for s in before.keys() ^ after.keys() if s.op in imported}
@@ -164,8 +166,8 @@ class _View:
         return winner_at(self.promotion, tokens)
 
     def winner_us(self, tokens: int) -> float | None:
-        winner = self.winner(tokens)
-        return winner.latency_us.get(tokens) if winner else None
+        winner, side = self.winner(tokens), self.side(tokens)
+        return winner.latency_us.get(tokens) if winner and side and side.role == "winner" else None
 
     def side(self, tokens: int) -> Side | None:
         if tokens not in self._sides:
@@ -173,17 +175,23 @@ class _View:
         return self._sides[tokens]
 
     def _side(self, tokens: int) -> Side | None:
-        if winner := self.winner(tokens):
+        subject = self.promotion.subject
+        is_overruled = any(each.reaches(subject.op, subject.family, subject.target) for each in self.snapshot.overrides)
+        if not is_overruled and (winner := self.winner(tokens)):
             return Side(winner.candidate, "" if self.spec and not self.spec.tunes else winner.source, "winner")
         if self.spec is None:
             return None
-        subject = self.promotion.subject
         try:
             choice = lookup(self.snapshot, self.spec, subject.target, self._shape(tokens), subject.toolchain)
         except InputError:  # The family does not fit this description of the op.
             return None
         candidate, source = Candidate(choice.variant, Values(choice.config)), self.spec.variants[choice.variant].source
-        return Side(candidate, source, "default" if choice.match == "default" else "borrowed")
+        if (winner := self.winner(tokens)) and winner.candidate == candidate:
+            return Side(candidate, winner.source if self.spec.tunes else "", "winner")
+        is_forced = choice.match != "default" and choice.evidence == "none"
+        return Side(
+            candidate, source, "forced" if is_forced else "default" if choice.match == "default" else "borrowed"
+        )
 
     def baseline(self, tokens: int) -> Candidate | None:
         return self.spec.baseline_at(self._shape(tokens), self.promotion.subject.target) if self.spec else None

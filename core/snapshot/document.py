@@ -122,7 +122,7 @@ class Snapshot:
         prefixes = self._prefixes or places.cut(sorted(set(map(_place_of, self.promotions))))
         for override in self.overrides:
             overrides[override.target.arch].append(override)
-            promotions[override.target.arch] += override.stand_ins()
+            promotions[override.target.arch] += override.stand_ins(self.overrides)
         # By the family that lookups see, and in stable sorts, so that the order of preference is kept.
         for key in sorted(self._by_family, key=lambda key: (key[0], canonical_json(key[1]))):
             for promotion in sorted(self._by_family[key], key=lambda p: p.subject.target.name):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.spec.fields import MAX_SIZE
 from kernelpick.core.values import Candidate, Values, content_hash, spell
 
+MAX_REASON = 500
 # The toolchain of a stand-in. It names no version, so it is never stale.
 STAND_IN = Values(stands_for="force")
 
@@ -37,16 +38,23 @@ class Override:
     def name(self) -> str:
         return content_hash(self.to_dict() | {"reason": "", "source": ""})[:8]
 
-    def __str__(self) -> str:
+    @property
+    def scope(self) -> str:
         sizes = f" for tokens {self.low} to {self.high}" if (self.low, self.high) != (1, MAX_SIZE) else ""
         family = spell(self.family) or "any family"
-        return f"{self.kind} {self.name}: {self.op} {self.candidate}{sizes} in {family} on {self.target}: {self.reason}"
+        where = self.target.arch if self.kind == "forbid" else self.target
+        return f"{self.op} {self.candidate}{sizes} in {family} on {where}"
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}: {self.scope} ({self.reason})"
 
     def reaches(self, op: str, family: Mapping[str, Any], target: Target) -> bool:
         """A force for `gfx950` reaches all its products, and one for `mi355x` those who ask for `gfx950`."""
         own = self.target
         if (op, target.arch) != (self.op, own.arch) or not self.family.items() <= family.items():
             return False
+        if self.kind == "forbid":
+            return True
         if own.product and target.product:
             return own == target
         return own.units is None or target.facts["units"] == own.units
@@ -56,9 +64,10 @@ class Override:
         is_named = candidate.variant == named.variant and named.config.items() <= candidate.config.items()
         return self.kind == "forbid" and is_named
 
-    def stand_ins(self) -> Iterator[Promotion]:
+    def stand_ins(self, others: Iterable[Override]) -> Iterator[Promotion]:
         """A force as winners, for the resolver of 0.1.0. It knows no overrides, nor any evidence below `imported`."""
-        if self.kind == "force" and self.source:
+        bans = (other.bans(self.candidate) and other.reaches(self.op, self.family, self.target) for other in others)
+        if self.kind == "force" and self.source and not any(bans):
             winner = Winner(self.low, self.high, self.candidate, self.source, {}, "imported")
             for target in dict.fromkeys([self.target, *map(parse_target, PRODUCTS)]):
                 if self.reaches(self.op, self.family, target):

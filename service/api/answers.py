@@ -12,6 +12,7 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.hardware.toolchain import parse_toolchain
 from kernelpick.core.lookup.choose import lookup
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.spec.op import find_op
 from kernelpick.core.usage.counts import is_hit
@@ -33,9 +34,9 @@ class Answer(NamedTuple):
 class Answers:
     """The caches go when the snapshot does. They do not refer back to this object, so it goes without a collection."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self.to_query = functools.lru_cache(MAX_CACHED)(functools.partial(_answer_query, snapshot))
+    def __init__(self, snapshot: Snapshot, channel: str = STABLE) -> None:
+        self.snapshot, self.channel = snapshot, channel
+        self.to_query = functools.lru_cache(MAX_CACHED)(functools.partial(_answer_query, snapshot, channel))
         self._document = functools.lru_cache(16)(snapshot.to_json)
         self._lock = threading.Lock()
 
@@ -45,22 +46,30 @@ class Answers:
             return self._document(arch)
 
 
-def answer(snapshot: Snapshot, op: str, target: str, toolchain: str, shape: Mapping[str, Any]) -> Answer:
+def answer(snapshot: Snapshot, channel: str, op: str, target: str, toolchain: str, shape: Mapping[str, Any]) -> Answer:
     spec, device, versions = find_op(snapshot.ops, op), parse_target(target), parse_toolchain(toolchain)
     choice = lookup(snapshot, spec, device, shape, versions)
-    key = Key.of(op, device, versions, spec.shape(shape))
+    key = Key.of(op, device, versions, spec.shape(shape), channel)
     return Answer(canonical_json(choice.to_dict()).encode(), key, choice.match, is_hit(choice))
 
 
-def _answer_query(snapshot: Snapshot, op: str, query: bytes) -> Answer:
+def _answer_query(snapshot: Snapshot, channel: str, op: str, query: bytes) -> Answer:
     named: dict[str, str] = {}
-    fields = []
+    fields, names = (
+        [],
+        ("target", "toolchain") if has_channel_field(snapshot, op) else ("target", "toolchain", "channel"),
+    )
     for name, text in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
         if name in named:
             raise InputError(f"{name} is given twice; give it once")
-        if name in ("target", "toolchain"):
+        if name in names:
             named[name] = text
         else:
             fields.append((name, text))
     shape = find_op(snapshot.ops, op).from_text(fields)
-    return answer(snapshot, op, named.get("target", ""), named.get("toolchain", ""), shape)
+    return answer(snapshot, channel, op, named.get("target", ""), named.get("toolchain", ""), shape)
+
+
+def has_channel_field(snapshot: Snapshot, op: str) -> bool:
+    """In such an op's URL the word means its field. A batch can still ask another channel."""
+    return op in snapshot.ops and any(field.name == "channel" for field in snapshot.ops[op].fields)

@@ -10,9 +10,11 @@ from kernelpick.core.errors import InputError, UnknownOpError
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.hardware.toolchain import parse_toolchain
 from kernelpick.core.lookup.choice import Choice
+from kernelpick.core.snapshot.channels import STABLE, parse_channel
 from kernelpick.core.spec.op import find_op
 from kernelpick.core.values import canonical_json
-from kernelpick.service.api.answers import Answer, answer
+from kernelpick.service.api.answers import Answer, Answers, answer, has_channel_field
+from kernelpick.service.api.reading import Channel
 from kernelpick.service.api.schemas import Batch, Choices, Receipt, Report
 from kernelpick.service.api.usage import Key, UsageBuffer
 from kernelpick.service.live import Live
@@ -26,6 +28,7 @@ _LOOKUP_PARAMETERS = [
     {"name": "op", "in": "path", "required": True, "schema": {"type": "string"}, "example": "router_projection"},
     {"name": "target", "in": "query", "required": True, "schema": {"type": "string"}, "example": "gfx950"},
     {"name": "toolchain", "in": "query", "schema": {"type": "string"}, "example": "triton=3.6.0,torch=2.11.0"},
+    {"name": "channel", "in": "query", "schema": {"type": "string"}, "example": STABLE},
     {
         "name": "shape",
         "in": "query",
@@ -51,11 +54,16 @@ def add_lookups(app: FastAPI, live: Live, usage: UsageBuffer, metrics: Metrics) 
         if ready:  # What the shipped winners miss, the database may well have.
             usage.add(given.key, int(given.hit), int(not given.hit))
 
+    def answers_of(channel: str) -> Answers:
+        return live.answers if (name := parse_channel(channel)) == STABLE else live.published(name)
+
     async def resolve(request: Request) -> Response:
         """The choice for one shape on one target."""
-        ready = live.ready
+        ready, answers, op, query = live.ready, live.answers, request.path_params["op"], request.scope["query_string"]
+        if (b"channel" in query or b"%" in query) and not has_channel_field(answers.snapshot, op):
+            answers = answers_of(request.query_params.get("channel", STABLE))
         try:
-            given = live.answers.to_query(request.path_params["op"], request.scope["query_string"])
+            given = answers.to_query(op, query)
         except UnknownOpError:
             live.published()  # Only the database can say that an op does not exist.
             raise
@@ -72,12 +80,14 @@ def add_lookups(app: FastAPI, live: Live, usage: UsageBuffer, metrics: Metrics) 
     )
 
     @app.post("/v1/resolve", response_model=Choices, responses=documented(400, 404, 408, 413, 422, 503))
-    def resolve_batch(batch: Batch) -> Response:
+    def resolve_batch(batch: Batch, channel: Channel = STABLE) -> Response:
         """The choices for up to 1000 lookups. One bad lookup refuses the batch, and the message gives its index."""
-        ready, snapshot, answers = live.ready, live.answers.snapshot, []
+        ready, held, answers = live.ready, answers_of(channel), []
         for index, asked in enumerate(batch.lookups):
             try:
-                answers.append(answer(snapshot, asked.op, asked.target, asked.toolchain, asked.shape))
+                answers.append(
+                    answer(held.snapshot, held.channel, asked.op, asked.target, asked.toolchain, asked.shape)
+                )
             except InputError as error:
                 if isinstance(error, UnknownOpError):
                     live.published()
@@ -88,14 +98,14 @@ def add_lookups(app: FastAPI, live: Live, usage: UsageBuffer, metrics: Metrics) 
 
 
 def add_reports(app: FastAPI, live: Live, usage: UsageBuffer) -> None:
-    @app.post(REPORT_PATH, status_code=202, response_model=Receipt, responses=documented(400, 408, 413, 422, 503))
-    def report_usage(report: Report) -> Response:
+    @app.post(REPORT_PATH, status_code=202, response_model=Receipt, responses=documented(400, 404, 408, 413, 422, 503))
+    def report_usage(report: Report, channel: Channel = STABLE) -> Response:
         """Adds up to 2000 counts of hits and misses. An entry that no lookup could ask for is rejected alone."""
-        ops, reasons = live.published().snapshot.ops, []
+        held, reasons = live.published(parse_channel(channel)), []
         for index, count in enumerate(report.counts):
             try:
-                spec, target = find_op(ops, count.op), parse_target(count.target)
-                key = Key.of(spec.name, target, parse_toolchain(count.toolchain), spec.shape(count.shape))
+                spec, target = find_op(held.snapshot.ops, count.op), parse_target(count.target)
+                key = Key.of(spec.name, target, parse_toolchain(count.toolchain), spec.shape(count.shape), held.channel)
             except InputError as error:
                 reasons.append(f"counts[{index}]: {error}")
                 continue

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kernelpick.core.hardware.target import Target
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.usage.counts import MAX_COUNT, MAX_REPORTED, Usage
 from kernelpick.core.values import Value, Values
 
@@ -23,10 +25,11 @@ class Key(NamedTuple):
     target: str
     toolchain: tuple[tuple[str, Value], ...]
     shape: tuple[tuple[str, Value], ...]
+    channel: str = STABLE
 
     @classmethod
-    def of(cls, op: str, target: Target, toolchain: Values, shape: Values) -> Key:
-        return cls(op, target.name, tuple(sorted(toolchain.items())), tuple(sorted(shape.items())))
+    def of(cls, op: str, target: Target, toolchain: Values, shape: Values, channel: str) -> Key:
+        return cls(op, target.name, tuple(sorted(toolchain.items())), tuple(sorted(shape.items())), channel)
 
     def usage(self, hits: int, misses: int) -> Usage:
         counts = min(hits, MAX_COUNT), min(misses, MAX_COUNT)
@@ -36,10 +39,10 @@ class Key(NamedTuple):
 class UsageBuffer:
     """Holds at most `MAX_BUFFERED` keys. Adding never waits for the database.
 
-    `write` stores counts and gives the number of keys that found no room. `dropped` hears of each loss, and where.
+    `write` stores a channel's counts, and says how many found no room. `dropped` hears of each loss, and where.
     """
 
-    def __init__(self, write: Callable[[Sequence[Usage]], int], dropped: Callable[[str, int], None]) -> None:
+    def __init__(self, write: Callable[[str, Sequence[Usage]], int], dropped: Callable[[str, int], None]) -> None:
         self._write, self._dropped = write, dropped
         self._counts: dict[Key, tuple[int, int]] = {}
         self._lock = threading.Lock()
@@ -61,12 +64,13 @@ class UsageBuffer:
     def flush(self) -> None:
         """Counts leave the buffer only once they are written. For one thread at a time."""
         with self._lock:
-            pending = list(self._counts.items())
+            pending = defaultdict(list)
+            for key, counts in self._counts.items():
+                pending[key.channel].append((key, counts))
         # In parts, so that a tuner never waits long for the database's write lock.
-        for start in range(0, len(pending), MAX_REPORTED):
-            part = pending[start : start + MAX_REPORTED]
+        for part in (own[n : n + MAX_REPORTED] for own in pending.values() for n in range(0, len(own), MAX_REPORTED)):
             try:
-                self._dropped("database", self._write([key.usage(*counts) for key, counts in part]))
+                self._dropped("database", self._write(part[0][0].channel, [key.usage(*counts) for key, counts in part]))
             except Exception as error:  # noqa: BLE001 - The thread must outlast whatever a driver raises.
                 if not self._failing:
                     _log.warning("usage counts are held in memory until they can be written: %s", error)

@@ -16,17 +16,17 @@ from kernelpick.service.dashboard.importance import Importance, importances
 from kernelpick.service.dashboard.rendering import microseconds, render
 from kernelpick.service.dashboard.status import status_of
 from kernelpick.store import Store
-from kernelpick.store.progress import Family, Outcome, Progress
+from kernelpick.store.progress import FamilyProgress, Outcome, Progress
 
 # The axis of the best times shows at least this ratio, and need not show the first 5% of the trials.
 _LEAST_CEILING, _OPENING = 1.25, 0.05
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchView:
     """`failures` gives each cause its count of candidates and an example. `built` are the winners' resources."""
 
-    family: Family
+    family: FamilyProgress
     latency: Chart | None
     descent: Chart
     importances: Mapping[tuple[str, int], Sequence[Importance]]
@@ -36,7 +36,7 @@ class Search:
     spilling: int
 
 
-def search_of(store: Store, progress: Progress, family: Family) -> Search:
+def search_of(store: Store, progress: Progress, family: FamilyProgress) -> SearchView:
     outcomes = store.outcomes(progress, family)
     timed = [outcome for outcome in outcomes if outcome.status == "ok" and (outcome.latency_us or 0) > 0]
     failed: dict[str, dict[Candidate, str]] = defaultdict(dict)
@@ -46,7 +46,7 @@ def search_of(store: Store, progress: Progress, family: Family) -> Search:
     tried = {outcome.candidate for outcome in outcomes}
     builds: dict[Candidate, Build] = {b.candidate: b for b in store.builds(family.subject) if b.candidate in tried}
     resources = {candidate: build.resources for candidate, build in builds.items() if build.resources}
-    return Search(
+    return SearchView(
         family=family,
         latency=result_chart(family.result) if family.result and family.result.get("ranges") else None,
         descent=_descent(timed, family),
@@ -74,7 +74,7 @@ def _at_both_ends(timed: Sequence[Outcome]) -> dict[tuple[str, int], list[Import
     return {key: ranking for key, ranking in found.items() if ranking}
 
 
-def _leaders(timed: Sequence[Outcome], family: Family) -> list[Candidate]:
+def _leaders(timed: Sequence[Outcome], family: FamilyProgress) -> list[Candidate]:
     """The winners; while there are none, the fastest so far at each size."""
     if ranges := (family.result or {}).get("ranges"):
         return list(dict.fromkeys(Candidate(each["variant"], Values(each["config"])) for each in ranges))
@@ -82,7 +82,7 @@ def _leaders(timed: Sequence[Outcome], family: Family) -> list[Candidate]:
     return list(dict.fromkeys(best[tokens] for tokens in sorted(best)))
 
 
-def _descent(timed: Sequence[Outcome], family: Family) -> Chart:
+def _descent(timed: Sequence[Outcome], family: FamilyProgress) -> Chart:
     """The best time so far over the best of all, at a spread of the tuned sizes."""
     listed = [size["tokens"] for size in (family.result or {}).get("sizes", ())]
     sizes = sorted(listed or (tokens for tokens, _ in Counter(o.tokens for o in timed).most_common(COLOURS)))

@@ -18,7 +18,7 @@ Size = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Row:
+class WinnerRow:
     """`sizes` are the winner's tuned ones, in the form that a campaign records."""
 
     winner: Winner
@@ -32,13 +32,13 @@ class Winners:
     """`shared` is the part of the config that all the winners agree on, so that the rows show what differs."""
 
     promotion: Promotion
-    rows: Sequence[Row]
+    rows: Sequence[WinnerRow]
     shared: Mapping[str, Any]
     chart: Chart
     compared: bool
     baseline: Baseline
 
-    def own(self, row: Row) -> dict[str, Any]:
+    def own(self, row: WinnerRow) -> dict[str, Any]:
         return {name: value for name, value in row.winner.candidate.config.items() if name not in self.shared}
 
 
@@ -47,7 +47,7 @@ def winners_of(promotion: Promotion, spec: OpSpec | None, results: Sequence[Mapp
     recorded = {(s["tokens"], s["latency_us"]): s for result in results for s in result.get("sizes", ())}
     styles = _styles([winner.candidate for winner in promotion.winners])
     rows = [
-        Row(
+        WinnerRow(
             winner,
             styles[winner.candidate],
             is_edited(spec, winner.candidate.variant, winner.source),

@@ -20,7 +20,7 @@ PAGE = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class FamilyEntry:
     """One family on one target. `edited` says, for each of its promotions, whether a source has changed since."""
 
     subject: Subject
@@ -56,29 +56,31 @@ def is_edited(spec: OpSpec | None, variant: str, source: str) -> bool:
 class Index:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        entries: dict[tuple[str, str, str], Entry] = {}
+        entries: dict[tuple[str, str, str], FamilyEntry] = {}
         for promotion in snapshot.promotions:
+            if not (promotion.winners or promotion.subject.toolchain):  # It only bars what is forbidden.
+                continue
             subject, spec = promotion.subject, snapshot.ops.get(promotion.subject.op)
             key = subject.target.name, subject.op, spell(subject.family)
-            imported = bool(spec and spec.imported)
-            entry = entries.setdefault(key, Entry(subject, key[2], imported, [], []))
+            imported = bool(spec and not spec.tunes)
+            entry = entries.setdefault(key, FamilyEntry(subject, key[2], imported, [], []))
             entry.promotions.append(promotion)
             candidates = () if imported else candidates_of(promotion.winners)
             entry.edited.append(any(is_edited(spec, candidate.variant, source) for candidate, source in candidates))
-        self.by_target: dict[str, list[Entry]] = defaultdict(list)
+        self.by_target: dict[str, list[FamilyEntry]] = defaultdict(list)
         self._entries = dict(sorted(entries.items()))
         for (target, _, _), entry in self._entries.items():
             self.by_target[target].append(entry)
 
-    def find(self, target: str, op: str, family: Mapping[str, Any]) -> Entry | None:
+    def find(self, target: str, op: str, family: Mapping[str, Any]) -> FamilyEntry | None:
         return self._entries.get((target, op, spell(family)))
 
-    def answering(self, target: str) -> list[Entry]:
+    def answering(self, target: str) -> list[FamilyEntry]:
         """The families that answer for a target, or all of them for an empty name."""
         asked = parse_target(target) if target else None
         return [entry for entry in self._entries.values() if asked is None or entry.answers(asked)]
 
-    def search(self, target: str, op: str, words: Sequence[str]) -> list[Entry]:
+    def search(self, target: str, op: str, words: Sequence[str]) -> list[FamilyEntry]:
         """A word with a value, such as `n=64`, must be a whole field. Any other may be a part of one."""
         parts = [f" {word} " if word.partition("=")[2] else word for word in words]
         return [

@@ -10,7 +10,7 @@ from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.usage.counts import Usage
 from kernelpick.core.usage.coverage import Coverage, coverage
 from kernelpick.core.values import Values
-from kernelpick.service.dashboard.index import Entry, Index
+from kernelpick.service.dashboard.index import FamilyEntry, Index
 
 # Each costs a lookup, so coverage is judged on the most called.
 MAX_SHAPES = 2000
@@ -18,7 +18,7 @@ MAX_TARGETS = 24
 _MAX_TOOLCHAINS = 4
 
 
-class Traffic:
+class ReportedTraffic:
     """The most called shapes, the busiest first, and the toolchains that each target reports with them."""
 
     def __init__(self, usages: Sequence[Usage]) -> None:
@@ -29,7 +29,7 @@ class Traffic:
         self._reported = [(parse_target(name), list(own)[:_MAX_TOOLCHAINS]) for name, own in reported.items()]
         self._toolchains: dict[tuple[str, bool], list[Values]] = {}
 
-    def staleness(self, entry: Entry) -> str | None:
+    def staleness(self, entry: FamilyEntry) -> str | None:
         """Why the family is stale for some engine that it answers."""
         if (kind := (entry.subject.target.name, entry.imported)) not in self._toolchains:
             askers = [own for target, own in self._reported if entry.answers(target)][:MAX_TARGETS]
@@ -45,11 +45,11 @@ class TargetView:
     measured: int
     imported: int
     winners: int
-    stale: Sequence[tuple[Entry, str]]
+    stale: Sequence[tuple[FamilyEntry, str]]
     traffic: Coverage | None
 
 
-def targets(index: Index, traffic: Traffic) -> list[TargetView]:
+def targets(index: Index, traffic: ReportedTraffic) -> list[TargetView]:
     """Those that asked, the busiest first, and then the others that have winners."""
     asking = coverage(index.snapshot, traffic.usages, with_unused=False)[:MAX_TARGETS]
     views = [_view(index, parse_target(each.target).name, traffic, each) for each in asking]
@@ -58,7 +58,7 @@ def targets(index: Index, traffic: Traffic) -> list[TargetView]:
     return views + [_view(index, name, traffic, None) for name in ranked]
 
 
-def _view(index: Index, name: str, traffic: Traffic, covered: Coverage | None) -> TargetView:
+def _view(index: Index, name: str, traffic: ReportedTraffic, covered: Coverage | None) -> TargetView:
     entries = index.answering(name)
     imported = sum(entry.imported for entry in entries)
     stale = [(entry, cause) for entry in entries if (cause := traffic.staleness(entry))]

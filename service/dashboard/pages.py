@@ -17,7 +17,7 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.service.dashboard import campaign, overview, which
 from kernelpick.service.dashboard.family import Winners, winners_of
 from kernelpick.service.dashboard.index import PAGE, Index
-from kernelpick.service.dashboard.overview import Traffic
+from kernelpick.service.dashboard.overview import ReportedTraffic
 from kernelpick.service.dashboard.rendering import render
 from kernelpick.service.dashboard.status import status_of
 from kernelpick.service.live import Live
@@ -42,35 +42,37 @@ def _number(query: Query, name: str, default: int | None = None) -> int:
 
 
 class Pages:
-    """For one thread at a time. What needs only the snapshot goes on working while the database is down."""
+    """One channel's, for one thread at a time. What needs only the snapshot works while the database is down."""
 
-    def __init__(self, live: Live, guarded: bool) -> None:
-        self._live, self._guarded = live, guarded
+    def __init__(self, live: Live, guarded: bool, channel: str) -> None:
+        self._live, self._guarded, self._channel = live, guarded, channel
         self._indexed: Index | None = None
-        self._targets: tuple[Traffic | None, Index | None, dict[str, Any]] = (None, None, {})
-        self._reported = -math.inf, Traffic([])
+        self._targets: tuple[ReportedTraffic | None, Index | None, dict[str, Any]] = (None, None, {})
+        self._reported = -math.inf, ReportedTraffic([])
         self._endings: dict[int, str] = {}
 
     @property
     def _index(self) -> Index:
-        snapshot = self._live.published().snapshot
+        snapshot = self._live.published(self._channel).snapshot
         if self._indexed is None or self._indexed.snapshot is not snapshot:
             self._indexed = Index(snapshot)
         return self._indexed
 
     @property
-    def _traffic(self) -> Traffic:
+    def _traffic(self) -> ReportedTraffic:
         if time.monotonic() - self._reported[0] > _FRESH_S:
             usages = []
             if self._live.database_up:
                 with contextlib.suppress(KernelpickError):
-                    usages = self._live.store().busiest_usage(overview.MAX_SHAPES)
-            self._reported = time.monotonic(), Traffic(usages)
+                    usages = self._live.store(self._channel).busiest_usage(overview.MAX_SHAPES)
+            self._reported = time.monotonic(), ReportedTraffic(usages)
         return self._reported[1]
 
     def _render(self, page: str, **context: Any) -> str:
-        live = self._live
-        return render(f"{page}.html", page=page, digest=live.answers.snapshot.digest, up=live.database_up, **context)
+        channels = self._live.channels
+        context |= {"channel": self._channel, "channels": list(channels), "up": self._live.database_up}
+        digest = channels.get(self._channel, self._live.answers).snapshot.digest
+        return render(f"{page}.html", page=page, digest=digest, **context)
 
     def problem(self, message: str) -> str:
         return self._render("problem", message=message)
@@ -81,7 +83,7 @@ class Pages:
             latest, since = None, None
             if self._live.database_up:
                 with contextlib.suppress(KernelpickError):
-                    store = self._live.store()
+                    store = self._live.store(self._channel)
                     latest = store.progress()
                     since = store.history()[-1]
             context = {
@@ -121,13 +123,15 @@ class Pages:
             if all(differences(toolchain, view.promotion.subject.toolchain) for view in views):
                 recorded = self._live.database_up and not entry.imported
                 views.append(
-                    winners_of(promotion, spec, self._live.store().results(promotion.subject) if recorded else [])
+                    winners_of(
+                        promotion, spec, self._live.store(self._channel).results(promotion.subject) if recorded else []
+                    )
                 )
         return self._render("family", entry=entry, spec=spec, views=views, stale=self._traffic.staleness(entry))
 
     def campaigns(self, query: Query, base_url: str) -> str:
         """An ended run is judged once. Those that there is no time for show the store's word until the next visit."""
-        store, deadline = self._live.store(), time.monotonic() + _JUDGING_S
+        store, deadline = self._live.store(self._channel), time.monotonic() + _JUDGING_S
         runs, words = store.campaigns(), dict[int, str]()
         for run in runs:
             if run["id"] in self._endings:
@@ -138,7 +142,7 @@ class Pages:
         return self._render("campaigns", runs=runs, words=words)
 
     def campaign(self, query: Query, base_url: str) -> str:
-        store, run = self._live.store(), _number(query, "id")
+        store, run = self._live.store(self._channel), _number(query, "id")
         if (progress := store.progress(run)) is None:
             raise NotFound(f"there is no campaign {run}. See Campaigns")
         status, wanted = status_of(progress), _number(query, "family", 0)
@@ -148,12 +152,13 @@ class Pages:
         return self._render("campaign", progress=progress, status=status, search=search)
 
     def snapshots(self, query: Query, base_url: str) -> str:
-        entries = self._live.store().history()
+        store = self._live.store(self._channel)
+        entries = store.history()
         pairs = list(zip(entries, [None, *entries], strict=False))
-        return self._render("snapshots", pairs=pairs[::-1][:PAGE], total=len(entries))
+        return self._render("snapshots", pairs=pairs[::-1][:PAGE], total=len(entries), overrides=store.overrides())
 
     def diff(self, query: Query, base_url: str) -> str:
-        store = self._live.store()
+        store = self._live.store(self._channel)
         entries = store.history()
         old, new = (self._snapshot(history.find(entries, query.get(name, "")).digest) for name in ("old", "new"))
         result = diff(old, new, store.trials, store.results, most_families=PAGE)
@@ -161,9 +166,9 @@ class Pages:
 
     def _snapshot(self, digest: str) -> Snapshot:
         live = self._index.snapshot
-        if snapshot := live if digest == live.digest else self._live.store().snapshot(digest):
+        if snapshot := live if digest == live.digest else self._live.store(self._channel).snapshot(digest):
             return snapshot
-        raise NotFound(f"the database has lost snapshot {digest[:12]}")
+        raise NotFound(f"snapshot {digest[:12]} was pruned, or is lost")
 
     def which(self, query: Query, base_url: str) -> str:
         index, answer, error = self._index, None, None

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlencode
 
 import jinja2
 
 from kernelpick.core.lookup.baselines import baseline_of
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.spec.fields import MAX_SIZE
 from kernelpick.core.values import canonical_json, spell
 
+# That of the page which is being made. Its links keep to it.
+CHANNEL = ContextVar("channel", default=STABLE)
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~#@!$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
 
 def link(page: str, /, **query: Any) -> str:
     """Relative, so that it holds behind a proxy that adds a prefix."""
-    given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
+    query = {"channel": CHANNEL.get()} | query
+    kept = {
+        name: value for name, value in query.items() if value not in (None, "") and (name, value) != ("channel", STABLE)
+    }
+    given = urlencode(kept)
     return f"{page}?{given}" if given else page
 
 

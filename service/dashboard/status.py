@@ -9,11 +9,9 @@ from datetime import UTC, datetime
 from kernelpick.core.snapshot import trial
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.service.dashboard.rendering import count
-from kernelpick.store.progress import Family, Planned, Progress
+from kernelpick.store.progress import FamilyProgress, Planned, Progress
 
 OUT_OF_BUDGET = "out of budget"
-# A tuner that was killed leaves its run `running`. One that has been silent for this long past its budget was.
-_GRACE_S = 600
 # The tuner's clock starts a little before the run is recorded.
 _SPENT = 0.9
 
@@ -23,7 +21,7 @@ class Line:
     """A family of the campaign. `missing` are its sizes without a winner, and `fault` any recorded cause but time."""
 
     subject: Subject
-    family: Family | None
+    family: FamilyProgress | None
     sizes: int
     missing: Sequence[int]
     fault: str
@@ -58,14 +56,8 @@ class Status:
 
 
 def status_of(progress: Progress) -> Status:
-    word, now = progress.status, datetime.now(UTC)
-    budget_s, end = progress.definition.get("budget") or 0, progress.finished_at or now
-    last = progress.last_trial_at or progress.started_at
-    if (
-        word == "running"
-        and min((now - progress.started_at).total_seconds() - budget_s, (now - last).total_seconds()) > _GRACE_S
-    ):
-        word, end = "abandoned", last
+    word, budget_s = progress.status, progress.definition.get("budget") or 0
+    end = progress.finished_at or (datetime.now(UTC) if word == "running" else progress.heard_at)
     elapsed_s = max((end - progress.started_at).total_seconds(), 0)
     is_spent, planned = elapsed_s >= _SPENT * budget_s, progress.planned
     is_spent |= word == "finished"  # Only want of time leaves a size out of such a run.
@@ -82,7 +74,7 @@ def status_of(progress: Progress) -> Status:
     )  # fmt: skip
 
 
-def _line(subject: Subject, family: Family | None, planned: Planned | None) -> Line:
+def _line(subject: Subject, family: FamilyProgress | None, planned: Planned | None) -> Line:
     if planned is None:
         return Line(subject, family, 0, (), "")
     outcomes = {size["tokens"]: size for size in ((family and family.result) or {}).get("sizes", ())}
@@ -107,7 +99,7 @@ def _cause(word: str, lines: Sequence[Line], budget_s: float, is_spent: bool) ->
     left = f" Of {count(len(lines), 'family', 'families')}: {parts}." if short else ""
     if word == OUT_OF_BUDGET:
         return f"The budget of {budget_s:,g} s ran out.{left} Run it again with a larger --budget; it resumes."
-    if word in ("interrupted", "abandoned"):
+    if word == "interrupted":
         return f"The run was stopped.{left} The same command resumes it."
     if word != "failed":
         return ""

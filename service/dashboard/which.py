@@ -14,10 +14,12 @@ from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.hardware.toolchain import parse_toolchain
 from kernelpick.core.lookup.choice import Choice
 from kernelpick.core.lookup.choose import lookup
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.spec.fields import family_of
 from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.values import spell
-from kernelpick.service.dashboard.index import Entry, Index
+from kernelpick.service.dashboard.index import FamilyEntry, Index
+from kernelpick.service.dashboard.rendering import CHANNEL
 
 _MAX_NOTES = 40
 
@@ -31,7 +33,7 @@ class Explained:
     more_notes: int
     other_sizes: Sequence[str]
     curl: str
-    family: Entry | None
+    family: FamilyEntry | None
 
 
 def example_target(index: Index, op: str) -> str:
@@ -67,6 +69,7 @@ def explain(index: Index, op: str, target: str, shape: str, toolchain: str, base
     other_sizes = [note for note in dict.fromkeys(notes) if note.startswith(elsewhere)]
     notes = [note for note in dict.fromkeys(notes) if not note.startswith(elsewhere)]
     query = [("target", device.name), *pairs, *([("toolchain", spell(versions, ","))] if versions else [])]
+    query += [("channel", CHANNEL.get())] * (CHANNEL.get() != STABLE)
     url = f"{base_url}v1/resolve/{quote(op)}?{urlencode(query, safe=',:=')}"
     token = '-H "Authorization: Bearer $KERNELPICK_TOKEN" ' if guarded else ""
     family = index.find(choice.target, op, family_of(asked))

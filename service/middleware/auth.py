@@ -1,10 +1,11 @@
-"""Tokens: one to read, another to report."""
+"""Tokens: one to read, another to report, a third to upload."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
 import hmac
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -12,11 +13,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot.channels import parse_channel
 from kernelpick.service.problems import problem
 
-READ, REPORT = "KERNELPICK_TOKEN", "KERNELPICK_REPORT_TOKEN"
+READ, REPORT, WRITE = "KERNELPICK_TOKEN", "KERNELPICK_REPORT_TOKEN", "KERNELPICK_WRITE_TOKEN"
 OPEN_PATHS = ("/healthz", "/readyz")
-REPORT_PATH = "/v1/usage"
+REPORT_PATH, UPLOAD_PATH = "/v1/usage", "/v1/bundles"
+_ACTIONS = {READ: ("reading", "reads"), REPORT: ("reporting", "reports"), WRITE: ("uploading", "uploads")}
 _SENDABLE = re.compile(r"[!-~]{1,512}")
 
 
@@ -24,6 +27,8 @@ _SENDABLE = re.compile(r"[!-~]{1,512}")
 class Tokens:
     read: str | None = field(repr=False)
     report: str | None = field(repr=False)
+    write: str | None = field(default=None, repr=False)
+    write_channel: str | None = None
 
     def __post_init__(self) -> None:
         for name, token in self.by_name.items():
@@ -31,18 +36,36 @@ class Tokens:
                 raise InputError(
                     f"{name} must be at most 512 ASCII characters, with no spaces. Make one with `openssl rand -hex 32`"
                 )
-        if self.read and self.read == self.report:
-            raise InputError(f"{READ} and {REPORT} are the same, so each would grant the other. Change one")
+        for (one, first), (other, second) in itertools.combinations(self.by_name.items(), 2):
+            if first == second:
+                raise InputError(f"{one} and {other} are the same, so each would grant the other. Change one")
+        parse_channel(self.write_channel)
 
     @classmethod
-    def from_environment(cls, read: str | None = None, report: str | None = None) -> Tokens:
-        """A token that is given takes the place of its variable."""
-        settings = Settings.from_environment()
-        return cls(read or settings.token, report or settings.report_token)
+    def from_environment(
+        cls, read: str | None = None, report: str | None = None, write: str | None = None, channel: str | None = None
+    ) -> Tokens:
+        """What is given takes the place of its variable."""
+        env = Settings.from_environment()
+        return cls(
+            read or env.token, report or env.report_token, write or env.write_token, channel or env.write_channel
+        )
 
     @property
     def by_name(self) -> dict[str, str]:
-        return {name: token for name, token in ((READ, self.read), (REPORT, self.report)) if token}
+        return {name: token for name, token in ((READ, self.read), (REPORT, self.report), (WRITE, self.write)) if token}
+
+
+def route_path(scope: Scope) -> str:
+    path, root = scope["path"], scope.get("root_path", "")
+    return str(path[len(root) :] if path.startswith(f"{root}/") else path)
+
+
+def needed_token(method: str, path: str) -> str:
+    # By prefix, since the router also takes a path with a slash or a newline after it.
+    if method == "POST" and path.startswith((REPORT_PATH, UPLOAD_PATH)):
+        return REPORT if path.startswith(REPORT_PATH) else WRITE
+    return READ
 
 
 class Guard:
@@ -54,7 +77,7 @@ class Guard:
         self._hashes = {name: hashlib.sha256(token.encode()).digest() for name, token in tokens.by_name.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope) if scope["type"] == "http" and self._hashes else None
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
         if refusal is None:
             await self._app(scope, receive, send)
             return
@@ -65,22 +88,20 @@ class Guard:
         await response(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> tuple[int, str] | None:
-        path, root = scope["path"], scope.get("root_path", "")
-        if path.startswith(f"{root}/"):
-            path = path[len(root) :]
-        # By prefix, since the router also takes a path with a slash or a newline after it.
-        reports = scope["method"] == "POST" and path.startswith(REPORT_PATH)
-        needed, action = (REPORT, "reporting") if reports else (READ, "reading")
-        if path in OPEN_PATHS or (needed == READ and READ not in self._hashes):
+        needed = needed_token(scope["method"], path := route_path(scope))
+        is_open = READ not in self._hashes and needed != WRITE and needed not in self._hashes
+        if is_open or path in OPEN_PATHS:
             return None
+        action, things = _ACTIONS[needed]
         if needed not in self._hashes:
-            return 403, f"this server takes no reports. Start it with {REPORT} set, and send that token"
+            return 403, f"this server takes no {things}. Start it with {needed} set, and send that token"
         fix = f"Send the server's {needed} as `Authorization: Bearer TOKEN`, or as the password of HTTP Basic"
         if not (given := _credential(scope)):
             return 401, f"{action} needs a token. {fix}"
         digest = hashlib.sha256(given).digest()
         held = [name for name, expected in self._hashes.items() if hmac.compare_digest(digest, expected)]
-        if needed in held:
+        # A tuner reads too, and is to need only one token.
+        if needed in held or (needed == READ and WRITE in held):
             return None
         return (403, f"this token does not allow {action}. {fix}") if held else (401, f"the token is wrong. {fix}")
 

@@ -417,8 +417,8 @@ def test_steps_that_do_not_fit_in_one_report_wait_for_the_next(mock):
 def test_a_fork_during_a_load_leaves_the_child_its_collector():
     script = """
 import gc, os, sys
-from kernelpick.core.snapshot.document import _collector_paused
-with _collector_paused():
+from kernelpick.core.snapshot.document import collector_paused
+with collector_paused():
     if not os.fork():
         os._exit(not gc.isenabled())
 sys.exit(os.waitstatus_to_exitcode(os.wait()[1]) or not gc.isenabled())

@@ -239,7 +239,7 @@ def test_a_run_that_was_killed_is_not_shown_as_running_for_ever(db):
         store.begin_campaign({"name": "killed", "budget": 60}, "cpu", {}, [])
     with sa.create_engine(f"sqlite:///{db}").begin() as connection:
         connection.execute(tables.campaigns.update().values(created_at=datetime.now(UTC) - timedelta(hours=1)))
-    assert "Abandoned" in run("report", "--markdown", "--db", db).stdout
+    assert "Interrupted" in run("report", "--markdown", "--db", db).stdout
 
 
 def reports(db):

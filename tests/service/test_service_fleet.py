@@ -137,7 +137,8 @@ def test_every_route_but_the_probes_needs_its_own_token(api):
     for method, path in [*routes, *(("get", path) for path in ("/", "/docs", "/redoc", "/openapi.json"))]:
         answers = [api.request(method, path, headers=bearer(token)) for token in ("wrong", READ, REPORT)]
         refusals = [answer.status_code if answer.status_code in (401, 403) else None for answer in answers]
-        expected = {"/healthz": [None] * 3, "/readyz": [None] * 3, "/v1/usage": [401, 403, None]}
+        expected = {"/healthz": [None] * 3, "/readyz": [None] * 3, "/v1/bundles": [403] * 3}
+        expected |= {"/v1/usage": [401, 403, None]} if method == "post" else {}
         assert refusals == expected.get(path, [401, None, 403]), path
     for path in ("/v1/usage/", "/v1/usage%0A", "/v1/%75sage"):
         assert api.post(path, json={"counts": []}).status_code == 403
@@ -235,7 +236,7 @@ def test_the_buffer_is_bounded_and_loses_nothing_that_it_took(monkeypatch):
     a, b, c = (usage.Key(op, "cpu", (), ()) for op in "abc")
     database, dropped = SimpleNamespace(up=False, rows=[]), []
 
-    def write(usages):
+    def write(channel, usages):
         if not database.up:
             raise KernelpickError("down")
         if not database.rows:
@@ -407,12 +408,7 @@ def test_schemathesis_finds_no_server_error(db, tmp_path):
         checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
         options = ["--checks", checks, "--seed", "1", "--max-examples", "15", "--phases", "examples,fuzzing"]
         done = subprocess.run(
-            [
-                Path(sys.executable).with_name("schemathesis"),
-                "run",
-                str(client.base_url.join("/openapi.json")),
-                *options,
-            ],
+            [sys.executable, "-m", "schemathesis.cli", "run", str(client.base_url.join("/openapi.json")), *options],
             cwd=tmp_path,
             env=os.environ | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"},
             capture_output=True,

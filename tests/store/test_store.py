@@ -108,6 +108,7 @@ def test_an_upgrade_takes_over_from_a_recorded_description(any_db):
         begin(store, replace(built_in, summary="edited"))
         assert store.compose().ops[built_in.name].summary == "edited"
         execute(any_db, "UPDATE ops SET shipped = 'an older release'")
+    with Store(any_db) as store:
         assert store.compose().ops[built_in.name].summary == built_in.summary
 
 
@@ -143,8 +144,8 @@ def test_a_database_of_the_first_revision_upgrades_whole(any_db, tmp_path):
     with Store(recent) as store:
         store.add_trials(1, subject(), [trial, trial])
         store.add_builds(subject(), [build])
-        campaigns = store.campaigns()
-    execute(recent, "DELETE FROM publications WHERE kind = 'shipped'; DELETE FROM snapshots WHERE id = 2")
+        campaigns, documents = store.campaigns(), [store.snapshot(digest).to_json() for digest in (first, second)]
+    execute(recent, "DELETE FROM publications WHERE kind = 'shipped'; DELETE FROM snapshots WHERE id = 1")
     with connect(recent) as source, connect(any_db) as old:
         migrate.upgrade(old, str(resources.files("kernelpick.migrations")), "0001")
         schema = sa.MetaData()
@@ -153,6 +154,8 @@ def test_a_database_of_the_first_revision_upgrades_whole(any_db, tmp_path):
             if table.name != "alembic_version":
                 columns = [tables.metadata.tables[table.name].c[c.name] for c in table.c if c.name != "id"]
                 rows = source.execute(sa.select(*columns).order_by(sa.text("id"))).mappings().all()
+                if table.name == "snapshots":
+                    rows = [{**row, "document": text} for row, text in zip(rows, documents, strict=True)]
                 old.execute(table.insert(), rows)
 
     with Store(any_db) as store, Store(tmp_path / "other.db") as other:
@@ -176,7 +179,9 @@ ALEMBIC = "CREATE TABLE users (id); CREATE TABLE alembic_version (version_num); 
     [
         (True, "UPDATE alembic_version SET version_num = '9999'", "'9999', newer.*Upgrade kernelpick"),
         (True, "DROP TABLE trials", "no table trials.*backup"),
-        (True, "UPDATE snapshots SET document = substr(document, 9)", "damaged"),
+        (True, "UPDATE snapshots SET manifest = substr(manifest, 9)", "damaged"),
+        (True, "UPDATE pieces SET content = (SELECT min(content) FROM pieces)", "damaged.*its hash"),
+        (True, "DELETE FROM pieces", "damaged.*backup"),
         (True, "DELETE FROM snapshots", "lost its live snapshot.*snapshot publish"),
         (True, "UPDATE promotions SET winners = '[{'", "damaged row.*backup"),
         (True, lambda data: data[: len(data) // 2], "malformed.*backup"),

@@ -9,7 +9,7 @@ import pytest
 from kernelpick.core import InputError
 from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.snapshot.trial import Build, Trial
-from kernelpick.store import Store, bundle, history
+from kernelpick.store import Store, bundle, publishing
 from tests.support.in_process import run, run_json
 from tests.support.postgres import any_db  # noqa: F401
 from tests.support.toy import ROWS, TOY, begin, candidate, promotion, record, subject, winner, with_variant
@@ -118,7 +118,7 @@ def test_an_import_that_fails_late_leaves_nothing(any_db, tmp_path, monkeypatch)
     def refuse(*_):
         raise InputError("too large")
 
-    monkeypatch.setattr(history, "publish", refuse)
+    monkeypatch.setattr(publishing.Publisher, "publish", refuse)
     with Store(any_db) as store:
         with pytest.raises(InputError, match="too large"):
             load(store, machine(tmp_path / "gpu.db", EARLY))
@@ -135,7 +135,7 @@ def text(tmp_path_factory):
     [
         ('"version":1', '"version":2', "version 2.*Upgrade"),
         ("[3.0,1.0]", "[3.0,0.5]", "does not match its digest"),
-        ("[3.0,1.0]", '[3.0,"x"]', r"trials\[0\].samples_us\[1\] must be a number, got 'x'"),
+        ("[3.0,1.0]", '[3.0,"x"]', r"trials\[0\].samples_us\[1\]: Input should be a number, got 'x'"),
         ("[3.0,1.0]", "[" * 100_000, "nested too deep"),
         ('"floor_us":1.5', '"a":' + "[" * 16 + "]" * 16, "results is nested over 16 deep"),
         ('"summary"', '"module":"my_ops","summary"', "unknown key 'module'"),
@@ -145,7 +145,7 @@ def text(tmp_path_factory):
         ('"subject":0', '"subject":1', "lacks the campaign or the subject"),
         ('"target":"mi355x"', '"target":"mi999"', "a target.*'mi999'"),
         ('"hidden":1024', ",".join(f'"f{n}":1' for n in range(300)), "over 2000 bytes"),
-        ("+00:00", "", "must be a time"),
+        ("+00:00", "", "should be a time"),
     ],
     ids=lambda value: value[:20],
 )

@@ -5,7 +5,7 @@ import pytest
 
 from kernelpick.core import InputError
 from kernelpick.core.snapshot.document import Snapshot, shipped
-from kernelpick.store import Store, history, standing
+from kernelpick.store import Store, composing, documents, history, standing
 from tests.support.postgres import any_db  # noqa: F401
 from tests.support.toy import ROWS, begin, promotion, record, subject, winner, with_variant
 
@@ -102,7 +102,7 @@ def test_an_ops_description_goes_back_too_and_returns_with_a_run_that_needs_it(s
 
 def test_the_shipped_snapshot_can_be_restored_after_an_upgrade(store, monkeypatch):
     tune(store, GOOD)
-    for module in (history, standing):
+    for module in (composing, documents, history, standing):
         monkeypatch.setattr(module, "shipped", lambda: Snapshot(shipped().ops.values()))
     store.rollback()
     assert store.live_snapshot().to_json() == shipped().to_json()
@@ -118,7 +118,7 @@ def test_replicas_agree(any_db, tmp_path):
     ("prefix", "message"), [("ab", "not a digest"), ("live", "not a digest"), ("ffff", "no snapshot"), ("abcd", "more")]
 )
 def test_a_digest_must_name_one_snapshot(prefix, message):
-    entries = [history.Entry(n, "abcd" + str(n) * 60, "publish", "", None, None) for n in (1, 2)]
+    entries = [history.Publication(n, "abcd" + str(n) * 60, "publish", "", None, None) for n in (1, 2)]
     assert history.find(entries, "abcd1") == entries[0]
     with pytest.raises(InputError, match=message):
         history.find(entries, prefix)

@@ -1,0 +1,37 @@
+"""Each engine's tuned files. The command line and the server both find these as `kernelpick.exports` entry points.
+
+A writer takes what gives the live snapshot, what gives its imported rows, and the target, if only one is wanted. It
+returns each file's text by its path, and notes for the user.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from kernelpick.core.hardware.target import Target
+from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.snapshot.imported.rows import ImportedRow
+from kernelpick.engines import sglang
+from kernelpick.engines.aiter import export as aiter
+from kernelpick.engines.vllm import config_files as vllm
+from kernelpick.engines.vllm.triton_moe.files import tuned_files
+
+Rows = Callable[[], Sequence[ImportedRow]]
+Export = tuple[dict[str, str], list[str]]
+
+
+def for_aiter(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
+    found = rows()
+    return aiter.row_files(found, target), list(aiter.cautions(found, target))
+
+
+def for_sglang(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
+    return sglang.snapshot_files(snapshot(), target), []
+
+
+def for_vllm(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
+    live = snapshot()
+    files = vllm.snapshot_files(live, target, every_name=target is not None)
+    tuned, notes = tuned_files(live, target)
+    notes += (f"{name} has our winners in place of the imported entries" for name in sorted(files.keys() & tuned))
+    return files | tuned, notes
