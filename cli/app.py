@@ -9,7 +9,20 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli import accelerate, compare, doctor, lookups, overrides, plan, report, screen, serve, snapshots, transfer, tune
+from kernelpick.cli import (
+    accelerate,
+    compare,
+    doctor,
+    lookups,
+    overrides,
+    plan,
+    report,
+    screen,
+    serve,
+    snapshots,
+    transfer,
+    tune,
+)
 from kernelpick.cli.common import Escaping, note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 

@@ -12,10 +12,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelpick.cli.common import Db, Devices, Json, Modules, console, database, note, print_json, require, table
+from kernelpick.cli.common import (
+    Channel,
+    Db,
+    Devices,
+    Json,
+    Modules,
+    console,
+    database,
+    note,
+    print_json,
+    require,
+    table,
+)
 from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune_report import exit_on_problems, print_report
 from kernelpick.core.errors import InputError
+from kernelpick.core.snapshot.channels import parse_channel
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
@@ -28,6 +41,10 @@ Budget = Annotated[str | None, typer.Option(help="As in 90s or 5m, in place of t
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the work ahead, and do none of it.")]
 Publish = Annotated[bool, typer.Option(help="Make the winners live.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the GPUs of this Ray cluster.")]
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Work through this server, with KERNELPICK_WRITE_TOKEN and no database."),
+]
 _MAX_LISTED = 20
 
 
@@ -38,6 +55,13 @@ def seconds(budget: str) -> float:
         return parse_duration(budget)
     except InputError as error:
         raise InputError(f"--budget: {error}") from None
+
+
+def _destination(db: str | None, channel: str | None, server: str | None) -> dict[str, Any]:
+    """Checked before the workers start."""
+    if server is not None and db is not None:
+        raise InputError("--server and --db each say where results go; give one")
+    return {"channel": parse_channel(channel), "server": server}
 
 
 def read_campaign(file: str, budget: str | None) -> Campaign:
@@ -92,6 +116,8 @@ def tune(
     devices: Devices = None,
     ray: Ray = None,
     modules: Modules = None,
+    channel: Channel = None,
+    server: Server = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -104,13 +130,14 @@ def tune(
         raise InputError("--from-traffic takes no --retry-failed, --watch no --dry-run, and --max-gib a number")
     require("tuner")
     where: dict[str, Any] = {"modules": modules or (), "devices": devices, "ray": ray, "publish": publish}
+    where |= _destination(db, channel, server)
     if campaign_file is None:
         limits: dict[str, Any] = {"budget_s": seconds(budget or "5m"), "max_bytes": max_gib and int(max_gib * 2**30)}
         with tuning_progress(ray, until_stopped=watch) as progress:
             from kernelpick.tuner.workflows import traffic
 
             rounds = traffic.tune_from_traffic(
-                database(db), watch=watch, dry_run=dry_run, max_tokens=max_tokens or traffic.MAX_TOKENS,
+                db, watch=watch, dry_run=dry_run, max_tokens=max_tokens or traffic.MAX_TOKENS,
                 progress=None if watch else progress, **limits, **where,
             )  # fmt: skip
             for result in rounds:
@@ -125,9 +152,9 @@ def tune(
         from kernelpick.tuner.workflows import preview, tuning
 
         if dry_run:
-            work = preview.preview(campaign, database(db), modules or (), devices, retry_failed, ray)
+            work = preview.preview(campaign, database(db), modules or (), devices, retry_failed, ray, channel, server)
         else:
-            report = tuning.tune(campaign, database(db), retry_failed=retry_failed, progress=progress, **where)
+            report = tuning.tune(campaign, db, retry_failed=retry_failed, progress=progress, **where)
     if dry_run:
         (print_json if as_json else _print_preview)(work)
         return
@@ -146,18 +173,21 @@ def revalidate(
     devices: Devices = None,
     ray: Ray = None,
     modules: Modules = None,
+    channel: Channel = None,
+    server: Server = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Renew stale winners after an upgrade. It times their finalists again, and searches only where they regressed."""
+    where = _destination(db, channel, server)
     require("tuner")
     budget_s = seconds(budget)
     with tuning_progress(ray) as progress:
         from kernelpick.tuner.workflows import revalidation
 
         result = revalidation.revalidate(
-            database(db), ops=ops or (), budget_s=budget_s, dry_run=dry_run, modules=modules or (), devices=devices,
-            ray=ray, publish=publish, progress=progress,
+            db, ops=ops or (), budget_s=budget_s, dry_run=dry_run, modules=modules or (), devices=devices,
+            ray=ray, publish=publish, progress=progress, **where,
         )  # fmt: skip
     if as_json:
         print_json(asdict(result))

@@ -28,6 +28,7 @@ from kernelpick.service.dashboard.importance import importances
 from kernelpick.store import Store, tables
 from kernelpick.store.progress import Outcome
 from kernelpick.tuner import Workload
+from kernelpick.tuner.child.jobs import Floor, FloorJob
 from tests.support.harness import run, run_json, server
 from tests.support.simulated import Device, staircase, tiled_op
 
@@ -71,7 +72,7 @@ def tuned(tmp_path_factory):
         replace(spec, variants=variants, defaults=[*spec.defaults, Default("torch", {})]),
         lambda c, shape: 90 if not c else None if c["b"] == 7 else staircase(c, shape),
     )
-    device.floor = lambda op, shape, deadline: (4096, 5.0)
+    device.ask = lambda job, deadline: Floor(4096, 5.0) if isinstance(job, FloorJob) else None
     device.tune(db, [16, 128])
     table = "gfx,cu_num,M,N,K,kernelId,splitK,us,kernelName\n"
     table += "".join(f"gfx950,256,{m},64,128,{m},0,{m / 4},<b>k{m}</b>\n" for m in (16, 32))

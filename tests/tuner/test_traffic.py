@@ -1,5 +1,6 @@
 """Coverage, tuning from traffic and revalidation, on simulated devices."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -69,7 +70,8 @@ def test_misses_are_tuned_under_their_own_key_in_order_of_time_at_stake(db):
         tuner = planner(store)
         assert (len(one_round(tuner, device, dry_run=True).work), device.trials) == (2, [])
         one_round(tuner, device)
-        assert [p.subject.family["width"] for p in store.compose().promotions if p.subject.op == "tiled"] == [64, 6400]
+        promoted = json.loads(store.export_bundle()[0])["promotions"]
+        assert [each["results"]["family"]["width"] for each in promoted] == [6400, 64]
         assert [served(store, device, 37, width).match for width in (64, 6400)] == ["exact"] * 2
         assert one_round(planner(store), device).work == []
 

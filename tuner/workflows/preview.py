@@ -9,6 +9,7 @@ from typing import Any
 from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.store import Store
+from kernelpick.store.opening import open_store
 from kernelpick.tuner.campaign.definition import Campaign
 from kernelpick.tuner.campaign.plan import plan_families
 from kernelpick.tuner.executors.opening import open_fleet
@@ -19,7 +20,14 @@ from kernelpick.tuner.search.space import FamilySpace, warn_if_empty
 
 
 def preview(
-    campaign: Campaign, db: str, modules: Sequence[str], devices: str | None, retry_failed: bool, ray: str | None = None
+    campaign: Campaign,
+    db: str,
+    modules: Sequence[str],
+    devices: str | None,
+    retry_failed: bool,
+    ray: str | None = None,
+    channel: str | None = None,
+    server: str | None = None,
 ) -> dict[str, Any]:
     """For each size: its candidates, how many are measured or known to fail, and how many are new."""
     with open_fleet(modules, devices, ray, campaign.timeout_s) as fleet:
@@ -30,7 +38,8 @@ def preview(
         for plan in plan_families(campaign, machine.ops, machine.target)
     ]
     families = []
-    with Store.if_present(db) or contextlib.nullcontext() as store:
+    found = open_store(None, channel, server, dry_run=True) if server else Store.if_present(db, channel)
+    with found or contextlib.nullcontext() as store:
         served = store.compose() if store else shipped()
         for machine, plan in plans:
             subject = Subject(plan.spec.name, plan.family, machine.target, machine.toolchain)

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.toolchain import differences
 from kernelpick.core.lookup.choose import lookup
-from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import Promotion, Subject
 from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.store import Store
+from kernelpick.store.opening import open_store
 from kernelpick.tuner.campaign.plan import FamilyPlan, campaign_of
 from kernelpick.tuner.child.machine import Machine
 from kernelpick.tuner.effort import EFFORT
@@ -66,6 +66,8 @@ def revalidate(
     modules: Sequence[str] = (),
     devices: str | int | None = None,
     ray: str | None = None,
+    channel: str | None = None,
+    server: str | None = None,
     publish: bool = True,
     progress: Callable[[TuneProgress], None] | None = None,
 ) -> Revalidation:
@@ -73,7 +75,7 @@ def revalidate(
     with open_fleet(modules, devices, ray, _TIMEOUT_S) as fleet:
         for op in ops:
             find_op(fleet.machines[0].ops, op)
-        with Store(db or Settings.from_environment().db_or_default) as store:
+        with open_store(db, channel, server, dry_run=dry_run) as store:
             return revalidate_on(fleet, store, ops, budget_s, dry_run, publish, progress)
 
 

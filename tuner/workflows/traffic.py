@@ -14,7 +14,6 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.hardware.toolchain import differences
 from kernelpick.core.lookup.choose import is_own, lookup
-from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.spec.fields import family_of
@@ -22,6 +21,7 @@ from kernelpick.core.spec.op import find_op
 from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Values, spell
 from kernelpick.store import Store
+from kernelpick.store.opening import open_store
 from kernelpick.tuner.campaign.plan import FamilyPlan, campaign_of
 from kernelpick.tuner.child.jobs import BytesJob
 from kernelpick.tuner.child.machine import Machine
@@ -193,13 +193,15 @@ def tune_from_traffic(
     modules: Sequence[str] = (),
     devices: str | int | None = None,
     ray: str | None = None,
+    channel: str | None = None,
+    server: str | None = None,
     publish: bool = True,
     progress: Callable[[TuneProgress], None] | None = None,
 ) -> Iterator[Round]:
     """Gives one round or, with `watch`, each round that has news, for ever. `budget_s` is for each round."""
     with (
         open_fleet(modules, devices, ray, _TIMEOUT_S) as fleet,
-        Store(db or Settings.from_environment().db_or_default) as store,
+        open_store(db, channel, server, dry_run=dry_run) as store,
         _sizer(modules) as sizer,
     ):
         traffic = MissTuner(store, sizer, max_tokens, max_bytes)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelpick.core.errors import KernelpickError
-from kernelpick.core.settings import Settings
 from kernelpick.store import Store
+from kernelpick.store.opening import open_store
 from kernelpick.tuner.campaign.definition import Campaign
 from kernelpick.tuner.campaign.plan import FamilyPlan, plan_families
 from kernelpick.tuner.child.machine import Machine
@@ -40,6 +40,8 @@ def tune(
     modules: Sequence[str] = (),
     devices: str | int | None = None,
     ray: str | None = None,
+    channel: str | None = None,
+    server: str | None = None,
     publish: bool = True,
     retry_failed: bool = False,
     progress: Callable[[TuneProgress], None] | None = None,
@@ -53,13 +55,15 @@ def tune(
         devices: `"cpu"`, a GPU's index, several as in `"0,2,3"`, or `"all"`. By default the first GPU, or the CPU
             where there is none.
         ray: The address of a Ray cluster, whose GPUs are used in place of this machine's.
+        channel: The channel that gets the winners. By default `KERNELPICK_CHANNEL`, else `stable`.
+        server: A server's URL, to work through in place of `db`. It needs `KERNELPICK_WRITE_TOKEN`.
         retry_failed: Tries again the candidates that failed before, other than by a wrong result.
     """
     campaign = campaign if isinstance(campaign, Campaign) else Campaign.from_file(campaign)
     with open_fleet(modules, devices, ray, campaign.timeout_s) as fleet:
         # Before the database is opened, so that a bad campaign does not create one.
         plans = {machine.kind: plan_families(campaign, machine.ops, machine.target) for machine in fleet.machines}
-        with Store(db or Settings.from_environment().db_or_default) as store:
+        with open_store(db, channel, server) as store:
             return run_campaign(
                 campaign, fleet, store, plans_for=lambda machine: plans[machine.kind],
                 publish=publish, retry_failed=retry_failed, progress=progress,
