@@ -115,7 +115,7 @@ def diff(
         # The entry before the live one, so that after a rollback this shows what the rollback changed.
         first = entries[-2:][0] if old is None else history.find(known, old)
         second = entries[-1] if new is None else history.find(known, new)
-        result = compare(_load(store, first.digest), _load(store, second.digest), store.trials, store.results)
+        result = compare(_load(store, first.digest), _load(store, second.digest), store.trials, store.promotions)
     if as_json:
         print_json(result.to_dict())
     else:

@@ -83,8 +83,9 @@ def review(connection: sa.Connection, shelf: Shelf, live: str, draft: Draft, cha
     else:
         old = shelf.load(connection, live) or shipped()
     new = shelf.assemble(connection, draft, same)
-    trials, results = functools.partial(records.trials, connection), functools.partial(standing.results, connection)
-    return Review(diff(old, new, trials, results), origins(connection, changed), old, new)
+    trials = functools.partial(records.trials, connection)
+    promotions = functools.partial(standing.every_promotion, connection)
+    return Review(diff(old, new, trials, promotions), origins(connection, changed), old, new)
 
 
 def origins(connection: sa.Connection, changed: Sequence[Member], but: Collection[str] = ()) -> list[str]:

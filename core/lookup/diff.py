@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kernelpick.core.errors import InputError
@@ -19,6 +20,8 @@ from kernelpick.core.values import Candidate, Values, content_hash, spell
 
 # A rule such as `tokens % 16 == 0` changes the default at every step, and a list of those would help nobody.
 _MAX_PIECES = 8
+# A subject's promotions, each with the results that were stored with it, oldest first.
+History = Sequence[tuple[Promotion, Mapping[str, Any]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,10 +108,10 @@ def diff(
     old: Snapshot,
     new: Snapshot,
     trials: Callable[[Subject], Sequence[Trial]] = lambda subject: (),
-    results: Callable[[Subject], Sequence[Mapping[str, Any]]] = lambda subject: (),
+    promotions: Callable[[Subject], History] = lambda subject: (),
     most_families: int | None = None,
 ) -> Diff:
-    """`trials` and `results` are a store's methods of those names. Without them, only two winners give a gain."""
+    """`trials` and `promotions` are a store's methods of those names. Without them, only two winners give a gain."""
     before, after = ({p.subject: p for p in reversed(snapshot.promotions)} for snapshot in (old, new))
     changes: list[Change] = []
     notes = list(_op_notes(old, new))
@@ -129,13 +132,14 @@ def diff(
             old, old.ops.get(subject.op) or new.ops.get(subject.op), before.get(subject, Promotion(subject, ()))
         )
         now = _View(new, new.ops.get(subject.op) or old.ops.get(subject.op), after.get(subject, Promotion(subject, ())))
-        timings = _Timings((), ()) if subject.op in imported else _Timings(trials(subject), results(subject))
+        timings = _Timings((), ()) if subject.op in imported else _Timings(trials(subject), promotions(subject))
         found = list(_changes(was, now, timings))
         changes += found
         bars = set(was.promotion.barred), set(now.promotion.barred)
         notes += sorted(f"{describe(subject)}: {c} is now barred" for c, _ in bars[1] - bars[0])
         notes += sorted(f"{describe(subject)}: {c} is no longer barred" for c, _ in bars[0] - bars[1])
-        if not found and list(was.promotion.winners) != list(now.promotion.winners):
+        timed = ([replace(winner, source="") for winner in view.promotion.winners] for view in (was, now))
+        if not found and operator.ne(*timed):
             notes.append(f"{describe(subject)}: the same winners, with other timings")
     if old.digest != new.digest and not (changes or notes):
         notes.append("only the order of preference among promotions, or the record of compiled defaults, differs")
@@ -148,8 +152,13 @@ def _op_notes(old: Snapshot, new: Snapshot) -> Iterator[str]:
         if was is None or now is None:
             yield f"op {name} {'is new' if now else 'has gone'}"
         elif content_hash(was.to_dict()) != content_hash(now.to_dict()):
-            sources = [{(v.name, v.source) for v in spec.variants.values()} for spec in (was, now)]
-            edited = ", ".join(sorted({variant for variant, _ in sources[0] ^ sources[1]}))
+            kept = {
+                v.name
+                for a, b in ((was, now), (now, was))
+                for v in a.variants.values()
+                if b.is_current(v.name, v.source)
+            }
+            edited = ", ".join(sorted({*was.variants, *now.variants} - kept))
             yield f"op {name} has another description" + (f"; these variants differ: {edited}" if edited else "")
 
 
@@ -193,6 +202,12 @@ class _View:
             candidate, source, "forced" if is_forced else "default" if choice.match == "default" else "borrowed"
         )
 
+    def is_renamed(self, theirs: Side | None, ours: Side | None) -> bool:
+        """Whether the two differ only in that theirs has the hash that an earlier release gave to the same source."""
+        if not (self.spec and theirs and ours and (theirs.candidate, theirs.role) == (ours.candidate, ours.role)):
+            return False
+        return all(self.spec.is_current(side.candidate.variant, side.source) for side in (theirs, ours))
+
     def baseline(self, tokens: int) -> Candidate | None:
         return self.spec.baseline_at(self._shape(tokens), self.promotion.subject.target) if self.spec else None
 
@@ -216,7 +231,7 @@ def _changes(was: _View, now: _View, timings: _Timings) -> Iterator[Change]:
                 extends = ranges and ranges[-1][1:] == (low - 1, both)
                 ranges.append((ranges.pop()[0] if extends else low, high, both))
     for low, high, (old, new) in ranges:
-        if old != new:
+        if old != new and not (was.is_renamed(new, old) or now.is_renamed(old, new)):
             gains = [timings.gain(was, now, tokens) for tokens in tuned if low <= tokens <= high]
             yield Change(now.promotion.subject, low, high, old, new, [gain for gain in gains if gain])
 
@@ -242,15 +257,14 @@ def _is_time(value: object) -> bool:
 class _Timings:
     """What the database knows of one subject, beyond its winners' latencies."""
 
-    def __init__(self, trials: Sequence[Trial], results: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, trials: Sequence[Trial], history: History) -> None:
         # By size, then by heat or, for quick timings, by the timing mode: modes are never compared.
         self._groups: dict[int, dict[tuple[str, str], dict[tuple[Candidate, str], float]]] = defaultdict(dict)
         for trial in trials:
             if trial.status == "ok" and trial.latency_us and _is_time(trial.latency_us):
                 group = self._groups[trial.tokens].setdefault((trial.heat, trial.timing), {})
                 group[trial.candidate, trial.source] = trial.latency_us
-        sizes = [size for each in results if isinstance(each.get("sizes"), list) for size in each["sizes"]]
-        self._sizes = [size for size in sizes if isinstance(size, Mapping) and _is_time(size.get("torch_us"))]
+        self._history = history
 
     def gain(self, was: _View, now: _View, tokens: int) -> Gain | None:
         """From the best evidence: one heat, else what each promotion recorded, else the search's quick timings."""
@@ -271,8 +285,10 @@ class _Timings:
 
     def _baseline_us(self, view: _View, side: Side, rival: _View, tokens: int) -> float | None:
         """If the side is PyTorch, its time in the run that promoted the rival."""
-        if self._sizes and side.candidate == view.baseline(tokens) and (rival_us := rival.winner_us(tokens)):
-            for size in reversed(self._sizes):
-                if (size.get("tokens"), size.get("latency_us")) == (tokens, rival_us):
-                    return float(size["torch_us"])
+        if not (self._history and side.candidate == view.baseline(tokens) and rival.winner_us(tokens)):
+            return None
+        sizes = next((own.get("sizes") for each, own in reversed(self._history) if each == rival.promotion), None)
+        for size in sizes if isinstance(sizes, list) else ():
+            if isinstance(size, Mapping) and size.get("tokens") == tokens and _is_time(size.get("torch_us")):
+                return float(size["torch_us"])
         return None

@@ -94,7 +94,7 @@ def find_launch(definition: Definition, call: Callable[[], object], shape: Value
 
 
 @dataclass(frozen=True)
-class View:
+class TensorView:
     """A tensor's place in one of a launch's buffers. Without a `layout` it is the whole buffer."""
 
     buffer: str
@@ -120,7 +120,7 @@ def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch with a `View` for each tensor, so that arguments that share memory still do in a copy."""
+    """A launch with a `TensorView` for each tensor, so that arguments that share memory still do in a copy."""
 
     positional: Sequence[str]
     values: Kwargs
@@ -146,15 +146,19 @@ class Launch:
             buffer = first.detach()
             buffers[name] = buffer if is_whole else buffer.as_strided((nbytes // first.element_size(),), (1,), 0)
             for t in tensors:
-                views[id(t)] = View(name, None if is_whole else (t.dtype, t.shape, t.stride(), int(t.storage_offset())))
+                views[id(t)] = TensorView(
+                    name, None if is_whole else (t.dtype, t.shape, t.stride(), int(t.storage_offset()))
+                )
         values = {name: _mapped(value, torch.Tensor, lambda t: views[id(t)]) for name, value in values.items()}
         return cls(names[: len(args)], values), buffers
 
     def on(self, buffers: Mapping[str, Any]) -> tuple[Args, Kwargs]:
-        values = {name: _mapped(value, View, lambda view: view.of(buffers)) for name, value in self.values.items()}
+        values = {
+            name: _mapped(value, TensorView, lambda view: view.of(buffers)) for name, value in self.values.items()
+        }
         return tuple(values.pop(name) for name in self.positional), values
 
-    def view(self, name: str) -> View | None:
-        views: list[View] = []
-        _mapped(self.values.get(name), View, views.append)
+    def view(self, name: str) -> TensorView | None:
+        views: list[TensorView] = []
+        _mapped(self.values.get(name), TensorView, views.append)
         return views[0] if views else None

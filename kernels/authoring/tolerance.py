@@ -11,7 +11,7 @@ from kernelpick.kernels.authoring.tensors import FP4, bits, unpack_fp4
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Deviation:
     """`problem` is None for a pass. The errors are infinite when an element is not finite."""
 
     worst: float
@@ -40,7 +40,7 @@ class Tolerance:
         """What holds for an output of this dtype."""
         return self
 
-    def compare(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison:
+    def compare(self, output: torch.Tensor, reference: torch.Tensor) -> Deviation:
         """The reference of an FP4 output is packed as that is, or has two values for each of its bytes."""
         if output.dtype == FP4:
             is_packed = reference.dtype in (FP4, torch.uint8)
@@ -48,16 +48,16 @@ class Tolerance:
         elif output.dtype == torch.bool:  # Its poison is a byte that is neither false nor true.
             output, reference = bits(output), bits(reference) if reference.dtype == torch.bool else reference
         if output.shape != reference.shape:
-            return Comparison(math.inf, math.inf, f"has shape {list(output.shape)}, not {list(reference.shape)}")
+            return Deviation(math.inf, math.inf, f"has shape {list(output.shape)}, not {list(reference.shape)}")
         if not output.numel():
-            return Comparison(0.0, 0.0, None)
+            return Deviation(0.0, 0.0, None)
         if not output.is_floating_point():
             if wrong := int((output != reference).sum()):
-                return Comparison(math.inf, math.inf, f"has {wrong} of {output.numel()} elements wrong")
-            return Comparison(0.0, 0.0, None)
+                return Deviation(math.inf, math.inf, f"has {wrong} of {output.numel()} elements wrong")
+            return Deviation(0.0, 0.0, None)
         return self._compare_finite(output, reference) or self._compare_any(output, reference)
 
-    def _compare_finite(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison | None:
+    def _compare_finite(self, output: torch.Tensor, reference: torch.Tensor) -> Deviation | None:
         """In few passes, at the reference's own precision. None where a value or its square is out of range."""
         if not reference.is_floating_point() or 1 in (output.element_size(), reference.element_size()):
             return None
@@ -68,9 +68,9 @@ class Tolerance:
         worst, rms, size = torch.stack([relative.max(), torch.linalg.vector_norm(error) / root / scale, scale]).tolist()
         if not (math.isfinite(worst + rms) and 1e-9 < size < 1e9):
             return None
-        return Comparison(worst, rms, self._problem(worst, rms, relative, output))
+        return Deviation(worst, rms, self._problem(worst, rms, relative, output))
 
-    def _compare_any(self, output: torch.Tensor, reference: torch.Tensor) -> Comparison:
+    def _compare_any(self, output: torch.Tensor, reference: torch.Tensor) -> Deviation:
         got, wanted = output.double(), reference.double()
         finite = wanted.isfinite()
         # Where the reference itself is not finite, the output must be the same value.
@@ -81,8 +81,8 @@ class Tolerance:
         worst, rms = torch.stack([relative.max(), error.square().mean().sqrt() / scale]).tolist()
         if not math.isfinite(worst) and (broken := int((~error.isfinite()).sum())):
             problem = f"has {broken} of {output.numel()} elements that are not finite, or were never written"
-            return Comparison(math.inf, math.inf, problem)
-        return Comparison(worst, rms, self._problem(worst, rms, relative, output))
+            return Deviation(math.inf, math.inf, problem)
+        return Deviation(worst, rms, self._problem(worst, rms, relative, output))
 
     def _problem(self, worst: float, rms: float, relative: torch.Tensor, output: torch.Tensor) -> str | None:
         if worst > self.worst:

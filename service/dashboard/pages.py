@@ -161,7 +161,7 @@ class Pages:
         store = self._live.store(self._channel)
         entries = store.history()
         old, new = (self._snapshot(history.find(entries, query.get(name, "")).digest) for name in ("old", "new"))
-        result = diff(old, new, store.trials, store.results, most_families=PAGE)
+        result = diff(old, new, store.trials, store.promotions, most_families=PAGE)
         return self._render("diff", result=result, changes=result.changes[:_MAX_CHANGES], describe=describe)
 
     def _snapshot(self, digest: str) -> Snapshot:

@@ -58,10 +58,23 @@ def test_a_time_from_another_toolchain_or_target_gives_no_gain():
 
 
 def test_results_tell_the_gain_over_pytorch_alone():
-    results = [{"sizes": [{"tokens": 1, "latency_us": 5.0, "torch_us": 20.0}]}, {"sizes": 3}]
+    def results(torch_us):
+        return {"sizes": [3, {"tokens": 1, "latency_us": 5.0, "torch_us": torch_us}]}
+
     for target, gains in (("cpu", [Gain(1, 20.0, 5.0)]), ("mi355x", [])):
-        new = snapshot(promotion(target, winner(1, 1)))
-        assert diff(snapshot(), new, results=lambda subject: results).changes[0].gains == gains
+        # A later promotion, of another candidate, happened to time the same.
+        live, later = (promotion(target, winner(1, 1, block=block)) for block in (128, 256))
+        history = [(later, {"sizes": 3}), (live, results(20.0)), (later, results(99.0))]
+        found = diff(snapshot(), snapshot(live), promotions=lambda subject, history=history: history)
+        assert found.changes[0].gains == gains
+
+
+def test_an_upgrade_that_only_renames_hashes_changes_no_range():
+    renamed = replace(OLD, winners=[replace(each, source="new.hash") for each in OLD.winners])
+    upgraded, edited = (Snapshot([with_variant(ROWS, source="new.hash", former=f)], [renamed]) for f in ("rows-1", ""))
+    for result in (diff(snapshot(OLD), upgraded), diff(upgraded, snapshot(OLD))):
+        assert (result.changes, result.notes) == ([], ["op toy has another description"])
+    assert len(diff(snapshot(OLD), edited).changes) == 2
 
 
 def test_other_differences_are_noted():
