@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.goals import Goals
-from kernelpick.engines.comparison.job import Job
+from kernelpick.engines.comparison.job import EngineJob
 from kernelpick.engines.comparison.measuring import score
 from kernelpick.engines.comparison.running import logged_cause
 from kernelpick.engines.comparison.verdict import agreement
@@ -96,7 +96,7 @@ def run_engine(side: str, folder: Path, small: bool) -> None:
 
     options = {"kv_cache_memory_bytes": 2**28 if small else 2**30, "gpu_memory_utilization": 0.05} | SIDES[side][1]
     requests, context = ([1, 4], 256) if small else ([1, 4, 16, 64, 128], 8192)
-    engine = VllmEngine(Job("vllm", str(folder / "model"), requests, context, options))
+    engine = VllmEngine(EngineJob("vllm", str(folder / "model"), requests, context, options))
     try:
         found = {"loaded": score(engine, requests), "taken": engine.describe()["census"]["taken"]}
         (folder / f"{side}.json").write_text(json.dumps(found))

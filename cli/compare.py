@@ -23,7 +23,7 @@ from kernelpick.cli.progress import progress_bar
 from kernelpick.core.errors import InputError, KernelpickError, show, unknown
 from kernelpick.core.settings import Settings
 from kernelpick.engines.comparison import markdown, verdict
-from kernelpick.engines.comparison.job import DRIVERS, Job, Measurement
+from kernelpick.engines.comparison.job import DRIVERS, EngineJob, Measurement
 from kernelpick.engines.comparison.running import run_side
 
 _MAX_REQUESTS, _MAX_SIZES, _MAX_CONFIG_BYTES = 4096, 16, 2**24
@@ -95,7 +95,7 @@ def make_job(
     requests: str,
     context: int,
     engine_args: list[str] | None,
-) -> Job:
+) -> EngineJob:
     if engine not in DRIVERS:
         raise InputError(unknown("engine", engine, DRIVERS))
     if layers and not random_weights:
@@ -108,7 +108,7 @@ def make_job(
             f"--requests is {show(requests)}. Give up to {_MAX_SIZES} numbers from 1 to {_MAX_REQUESTS}, as in 1,16,64"
         )
     sizes, options = sorted(set(map(int, words))), _options(engine_args)
-    job = Job(engine, _located(model, random_weights), sizes, context, options, tp, random_weights, layers)
+    job = EngineJob(engine, _located(model, random_weights), sizes, context, options, tp, random_weights, layers)
     if importlib.util.find_spec(engine) is None:
         raise KernelpickError(f"{engine} is not installed for this Python. Install kernelpick where the engine is")
     return job
@@ -197,14 +197,20 @@ def interruptible(message: str) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def measure(name: str, job: Job, switches: dict[str, str], folder: Path) -> Measurement:
+def measure(name: str, job: EngineJob, switches: dict[str, str], folder: Path) -> Measurement:
     note(f"starting the {name} engine, whose log is {folder / name}.log")
     with progress_bar() as show_progress:
         return run_side(name, job, switches, folder, show_progress)
 
 
 def publish(
-    model: str, job: Job, result: verdict.Comparison, folder: Path, as_json: bool, other: str = "tuned", **more: Any
+    model: str,
+    job: EngineJob,
+    result: verdict.Comparison,
+    folder: Path,
+    as_json: bool,
+    other: str = "tuned",
+    **more: Any,
 ) -> None:
     """Prints one form of the result, and keeps both beside the logs."""
     document = asdict(job) | {"model": model, "logs": str(folder)} | asdict(result) | more

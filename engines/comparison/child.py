@@ -15,12 +15,12 @@ from pathlib import Path
 from kernelpick.core.errors import InputError, KernelpickError
 from kernelpick.core.files import write_whole
 from kernelpick.engines.comparison.engine import Engine
-from kernelpick.engines.comparison.job import Job, Measurement
+from kernelpick.engines.comparison.job import EngineJob, Measurement
 from kernelpick.engines.comparison.measuring import measure
 
 
 def main(driver: str, job_text: str, output: str) -> None:
-    job, found, began = Job(**json.loads(job_text)), Measurement(), time.monotonic()
+    job, found, began = EngineJob(**json.loads(job_text)), Measurement(), time.monotonic()
 
     def save() -> None:
         write_whole(Path(output), json.dumps(asdict(found)).encode())

@@ -1,4 +1,4 @@
-"""What a comparison needs of an engine. It is made from a `Job`, in a child process."""
+"""What a comparison needs of an engine. It is made from a `EngineJob`, in a child process."""
 
 from __future__ import annotations
 

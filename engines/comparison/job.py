@@ -11,7 +11,7 @@ MAX_NEW_TOKENS = 128
 
 
 @dataclass(frozen=True)
-class Job:
+class EngineJob:
     """`requests` are the decode sizes, `context` is the long prompt's length, and `options` go to the engine."""
 
     engine: str

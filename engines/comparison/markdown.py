@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kernelpick.engines.comparison.job import Job
+from kernelpick.engines.comparison.job import EngineJob
 from kernelpick.engines.comparison.verdict import CaseResult, Comparison
 
 _OUTCOMES = {"faster": "", "same": "within noise", "slower": "SLOWER"}
 _BAR_PER_SPEEDUP, _LONGEST_BAR = 40, 24
 
 
-def render(job: Job, result: Comparison, title: str, other: str = "tuned") -> str:
+def render(job: EngineJob, result: Comparison, title: str, other: str = "tuned") -> str:
     stock = result.sides["stock"]
     facts = [f"{job.engine} {stock['version']}", f"{job.tp} x {stock['device']}"]
     facts += ["random weights"] * job.random_weights + [f"{job.layers} layers"] * bool(job.layers)

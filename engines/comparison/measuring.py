@@ -26,7 +26,7 @@ _LAUNCH_GAP_NS = 3000
 
 
 @dataclass(frozen=True)
-class Case:
+class StepCase:
     """With no decode `steps`, the prefill is what is timed."""
 
     name: str
@@ -38,9 +38,9 @@ class Case:
 def measure(engine: Engine, requests: Sequence[int], found: Measurement) -> Iterator[tuple[float, str]]:
     """Fills `found`. Before each part it yields the fraction done, and what comes next."""
     length = _short_length(engine, requests) - _SCORED_STEPS - 1
-    decodes = [Case(f"decode {size}", size, length, max(24, 64 // size)) for size in requests]
-    long_decode = Case(f"decode 1 at {engine.context}", 1, engine.context, 48)
-    prefill = Case(f"{PREFILL} {engine.context}", 1, engine.context, 0)
+    decodes = [StepCase(f"decode {size}", size, length, max(24, 64 // size)) for size in requests]
+    long_decode = StepCase(f"decode 1 at {engine.context}", 1, engine.context, 48)
+    prefill = StepCase(f"{PREFILL} {engine.context}", 1, engine.context, 0)
     cases = [*decodes, long_decode, prefill]
 
     yield 0.0, "warming up"
@@ -73,7 +73,7 @@ def _prompts(engine: Engine, count: int, length: int, seed: object) -> list[list
     return [draw.choices(ordinary, k=length) for _ in range(count)]
 
 
-def _time_ms(engine: Engine, case: Case, repeat: int) -> float:
+def _time_ms(engine: Engine, case: StepCase, repeat: int) -> float:
     prompts = _prompts(engine, case.requests, case.prompt, repeat)
     if not case.steps:
         return engine.generate(prompts, 1).steps[0][0] * 1e3
@@ -110,7 +110,7 @@ def score(engine: Engine, requests: Sequence[int]) -> dict[str, list[float]]:
     return paths
 
 
-def _profile(engine: Engine, case: Case) -> dict[str, Any]:
+def _profile(engine: Engine, case: StepCase) -> dict[str, Any]:
     # After a prompt of one token, every step is a decode step.
     length, steps = (1, _PROFILED_STEPS) if case.steps else (case.prompt, 1)
     prompts = _prompts(engine, case.requests, length, "profile")

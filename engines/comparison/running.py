@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, KernelpickError
-from kernelpick.engines.comparison.job import DRIVERS, Job, Measurement
+from kernelpick.engines.comparison.job import DRIVERS, EngineJob, Measurement
 
 _SWITCHES = ("KERNELPICK_APPLY", "KERNELPICK_SOURCE", "KERNELPICK_PIN")
 # An engine's workers log their tracebacks, and its front end raises only that they failed.
@@ -24,7 +24,7 @@ _POLL_S, _STOP_S, _MAX_CAUSE = 0.5, 20, 600
 
 
 def run_side(
-    name: str, job: Job, switches: Mapping[str, str], folder: Path, progress: Callable[[float, str], None]
+    name: str, job: EngineJob, switches: Mapping[str, str], folder: Path, progress: Callable[[float, str], None]
 ) -> Measurement:
     """`switches` are the only ones of the plugin's variables that the engine sees. Its log stays in `folder`."""
     log, output = folder / f"{name}.log", folder / f"{name}.json"

@@ -15,14 +15,14 @@ from vllm.sampling_params import RequestOutputKind
 
 from kernelpick.core.errors import InputError
 from kernelpick.engines.comparison.engine import Generation, Prompts
-from kernelpick.engines.comparison.job import MAX_NEW_TOKENS, Job
+from kernelpick.engines.comparison.job import MAX_NEW_TOKENS, EngineJob
 from kernelpick.engines.vllm.driver import RANDOM_WEIGHTS
 
 _GRAPH_OPTIONS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 
 
 class VllmEngine:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: EngineJob) -> None:
         options: dict[str, Any] = {
             "model": job.model,
             "tensor_parallel_size": job.tp,
