@@ -258,7 +258,7 @@ class _Timings:
     """What the database knows of one subject, beyond its winners' latencies."""
 
     def __init__(self, trials: Sequence[Trial], history: History) -> None:
-        # By size, then by heat or, for quick timings, by the timing mode: modes are never compared.
+        # By size, then by final or, for quick timings, by the timing mode: modes are never compared.
         self._groups: dict[int, dict[tuple[str, str], dict[tuple[Candidate, str], float]]] = defaultdict(dict)
         for trial in trials:
             if trial.status == "ok" and trial.latency_us and _is_time(trial.latency_us):
@@ -267,7 +267,7 @@ class _Timings:
         self._history = history
 
     def gain(self, was: _View, now: _View, tokens: int) -> Gain | None:
-        """From the best evidence: one heat, else what each promotion recorded, else the search's quick timings."""
+        """From the best evidence: one final, else what each promotion recorded, else the search's quick timings."""
         old, new = was.side(tokens), now.side(tokens)
         # Imported times were taken on unknown machines and stacks, so their ratio is no gain.
         if old is None or new is None or (now.spec and not now.spec.tunes):

@@ -140,6 +140,15 @@ def test_a_settled_search_has_tried_every_step_from_its_best(db):
     assert len(tried) < 300
 
 
+def test_behind_a_library_the_steps_from_our_own_best_four_are_tried(db):
+    device = Device(beside_a_library(**WIDE), lambda c, s: random.Random(str(c)).uniform(10, 20) if c else 9.9)
+    device.tune(db, [8])
+    tried = [candidate.config for candidate, _ in device.trials if candidate.config]
+    for best in sorted(tried, key=lambda config: device.latency_us(config, {}))[:4]:
+        steps = [{**best, name: best[name] + step} for name in WIDE for step in (-1, 1) if best[name] + step in TEN]
+        assert all(step in tried for step in steps)
+
+
 def test_a_winner_that_is_wrong_only_on_partial_tiles_is_served_nowhere(db):
     times = {16: 30, 32: 20, 64: 5}
     device = Device(
