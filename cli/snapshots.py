@@ -183,7 +183,7 @@ def pending(
 def publish(
     max_regression: MaxRegression = None, channel: Channel = None, db: Db = None, as_json: Json = False
 ) -> None:
-    """Make the database's winners live. Use it after `tune --no-publish` or an upgrade, or to start a channel."""
+    """Make the database's winners live. Use it after `tune --no-publish` or an upgrade."""
     share = _share(max_regression)
     require("store")
     from kernelpick.store import Store
@@ -194,6 +194,21 @@ def publish(
         print_json({"snapshot": digest})
     else:
         print(f"snapshot {digest} is live" + ("" if store.channel == STABLE else f" in {store.channel}"))
+
+
+@app.command()
+def start(channel: Annotated[str, typer.Argument(help="As in canary.")], db: Db = None, as_json: Json = False) -> None:
+    """Make a channel that engines can follow before anything is tuned into it. One that exists is left as it is."""
+    require("store")
+    from kernelpick.store import Store
+
+    with Store(database(db), channel=channel) as store:
+        store.start_channel()
+        digest = store.live_digest()
+    if as_json:
+        print_json({"snapshot": digest})
+    else:
+        print(f"snapshot {digest} is live in {store.channel}")
 
 
 @app.command()

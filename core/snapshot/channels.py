@@ -29,5 +29,5 @@ def parse_channel(name: object) -> str:
 
 
 def unknown_channel(name: str, known: Iterable[str]) -> UnknownChannelError:
-    fix = "`kernelpick snapshot publish --channel NAME` starts a new one"
+    fix = "`kernelpick snapshot start NAME` makes a new one"
     return UnknownChannelError(f"{unknown('channel', name, known)}. {fix}")

@@ -64,10 +64,12 @@ class Override:
         is_named = candidate.variant == named.variant and named.config.items() <= candidate.config.items()
         return self.kind == "forbid" and is_named
 
+    def is_banned(self, others: Iterable[Override]) -> bool:
+        return any(each.bans(self.candidate) and each.reaches(self.op, self.family, self.target) for each in others)
+
     def stand_ins(self, others: Iterable[Override]) -> Iterator[Promotion]:
         """A force as winners, for the resolver of 0.1.0. It knows no overrides, nor any evidence below `imported`."""
-        bans = (other.bans(self.candidate) and other.reaches(self.op, self.family, self.target) for other in others)
-        if self.kind == "force" and self.source and not any(bans):
+        if self.kind == "force" and self.source and not self.is_banned(others):
             winner = Winner(self.low, self.high, self.candidate, self.source, {}, "imported")
             for target in dict.fromkeys([self.target, *map(parse_target, PRODUCTS)]):
                 if self.reaches(self.op, self.family, target):

@@ -83,8 +83,9 @@ def _next_best(winner: Winner, spec: OpSpec, trials: Sequence[Trial], banned: Ba
 
 def overridden_rows(rows: Sequence[ImportedRow], overrides: Sequence[Override]) -> Sequence[ImportedRow]:
     """A forbidden entry goes, so that a rival or the engine's rule answers. A force rewrites the entries in range."""
-    # The last to be applied has the last word: a forbid, else the latest force.
-    for override in reversed(sorted(overrides, key=lambda each: each.kind == "force")):  # noqa: C413 - for the ties.
+    bans = [each for each in overrides if each.kind == "forbid"]
+    forces = [each for each in overrides if each.kind == "force" and not each.is_banned(bans)]
+    for override in (*reversed(forces), *bans):  # The latest force is applied last.
         if override.op in OPS:
             reached = [row for row in rows if override.reaches(row.op, row.family, row.target)]
             others = [row for row in rows if not override.reaches(row.op, row.family, row.target)]
@@ -100,11 +101,14 @@ def _allowed(rows: Iterable[ImportedRow], ban: Override) -> Iterator[ImportedRow
 
 def _forced(rows: Iterable[ImportedRow], force: Override) -> Iterator[ImportedRow]:
     tables = defaultdict(list)
-    for row in map(standing, by_slot(rows).values()):
-        tables[row.target, row.toolchain].append(row)
+    for rivals in by_slot(rows).values():
+        best = standing(rivals)
+        tables[best.target, best.toolchain].append((best, rivals))
     for own in tables.values():
-        spans = rules.spans(OPS[force.op].rule, force.family, [key for row in own for key, _ in row.entries])
+        spans = rules.spans(OPS[force.op].rule, force.family, [key for row, _ in own for key, _ in row.entries])
         keys = {key for low, high, key in spans if low <= force.high and force.low <= high}
-        for row in own:
+        for row, rivals in own:
             entries = tuple((key, force.candidate.config if key in keys else config) for key, config in row.entries)
-            yield row if entries == row.entries else replace(row, entries=entries, latency_us=None, details=Values())
+            yield from (
+                rivals if entries == row.entries else [replace(row, entries=entries, latency_us=None, details=Values())]
+            )

@@ -47,11 +47,10 @@ def stored_trials(db, op):
 
 
 @contextlib.contextmanager
-def server(db):
+def server(db, *options, **environment):
     """A real server on a free loopback port. Yields its URL."""
-    with subprocess.Popen(
-        [*KERNELPICK, "serve", "--port", "0", "--db", db], stderr=subprocess.PIPE, text=True
-    ) as process:
+    command = [*KERNELPICK, "serve", "--port", "0", "--no-request-log", "--db", db, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         try:
             line = process.stderr.readline()
             assert "serving on" in line, line + process.stderr.read()
