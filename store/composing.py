@@ -28,7 +28,7 @@ from kernelpick.core.snapshot.winners import Promotion
 from kernelpick.core.spec.imported import OPS as IMPORTED_OPS
 from kernelpick.core.values import canonical_json
 from kernelpick.store import documents, imports, records, standing, tables
-from kernelpick.store.documents import Draft, Leaf, Manifest, Shelf
+from kernelpick.store.documents import Composition, Leaf, Manifest, Shelf
 from kernelpick.store.imports import TABLE
 from kernelpick.store.members import IMPORTS, MEMBER, OVERRIDES, PROMOTIONS, Member, View
 
@@ -40,7 +40,7 @@ def basis() -> str:
 
 def draft(
     connection: sa.Connection, shelf: Shelf, view: View, base: Manifest | None, changed: Sequence[Member]
-) -> Draft:
+) -> Composition:
     """`base` is the snapshot of the same rows but for the `changed` ones. Without it, all is made."""
     return _Composer(connection, view).draft(shelf, base, changed)
 
@@ -60,7 +60,7 @@ class _Composer:
         self._shipped = [(places.place_of(p.subject.op, p.subject.family), p) for p in shipped().promotions]
         self._pieces: dict[str, bytes] = {}
 
-    def draft(self, shelf: Shelf, base: Manifest | None, changed: Sequence[Member]) -> Draft:
+    def draft(self, shelf: Shelf, base: Manifest | None, changed: Sequence[Member]) -> Composition:
         ops = _shipped_ops(shipped()) | json.loads(canonical_json({n: spec.to_dict() for n, spec in self._own.items()}))
         ops_hash, dirty = self._add(canonical_json(ops)), self._places_of(changed)
         if base and base.ops != ops_hash:
@@ -78,7 +78,9 @@ class _Composer:
         if sum(leaf.length for leaf in leaves.values()) > MAX_BYTES:
             raise InputError(f"the snapshot would be over its limit of {MAX_BYTES >> 20} MiB. Use a second database")
         manifest = Manifest(ops_hash, roots, leaves)
-        return Draft(digest_of({"format": FORMAT, "ops": ops, "architectures": manifest.parts}), manifest, self._pieces)
+        return Composition(
+            digest_of({"format": FORMAT, "ops": ops, "architectures": manifest.parts}), manifest, self._pieces
+        )
 
     def _leaves(self, prefix: str, old: Mapping[str, Leaf], dirty: Sequence[int]) -> dict[str, Leaf]:
         """The same cuts as `places.cut` makes of the whole. `old` and `dirty` are those under the prefix."""

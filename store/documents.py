@@ -53,7 +53,7 @@ class Manifest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
+class Composition:
     """A snapshot that may not be stored yet. `pieces` are those that were made for it, compressed."""
 
     digest: str
@@ -65,7 +65,7 @@ def pack(text: str) -> tuple[str, bytes]:
     return hashlib.sha256(text.encode()).hexdigest(), zlib.compress(text.encode())
 
 
-def keep(connection: sa.Connection, draft: Draft) -> None:
+def keep(connection: sa.Connection, draft: Composition) -> None:
     used = draft.manifest.hashes
     new = [{"hash": hash_, "content": content} for hash_, content in draft.pieces.items() if hash_ in used]
     records.append(connection, tables.pieces, new)
@@ -138,14 +138,14 @@ class Shelf:
         if (snapshot := self._snapshots.get(digest)) and is_kept(connection, digest):
             return snapshot
         if listed := manifest(connection, digest):
-            snapshot = self.assemble(connection, Draft(digest, listed))
+            snapshot = self.assemble(connection, Composition(digest, listed))
         elif text := connection.scalar(sa.select(_SNAPSHOT.document).filter_by(digest=digest)):
             snapshot = Snapshot.from_json(text, f"snapshot {digest[:12]} in {self._database}")
         else:
             return shipped() if digest == shipped().digest else None
         return self._snapshots.setdefault(digest, snapshot)
 
-    def assemble(self, connection: sa.Connection, draft: Draft, without: Collection[str] = ()) -> Snapshot:
+    def assemble(self, connection: sa.Connection, draft: Composition, without: Collection[str] = ()) -> Snapshot:
         """`without` names the parts to leave out."""
         parts = draft.manifest.parts
         wanted = {"": draft.manifest.ops} | {name: hash_ for name, hash_ in parts.items() if name not in without}

@@ -11,7 +11,7 @@ from kernelpick.core.errors import InputError, unknown
 from kernelpick.core.snapshot.channels import MAX_CHANNELS, STABLE
 from kernelpick.core.snapshot.overrides import Override
 from kernelpick.store import composing, documents, history, members, records, review, standing, tables
-from kernelpick.store.documents import Draft, Shelf
+from kernelpick.store.documents import Composition, Shelf
 from kernelpick.store.history import SEE_LIST, Publication
 from kernelpick.store.members import MEMBER, OVERRIDES, Member, View
 from kernelpick.store.review import Review
@@ -40,7 +40,7 @@ class Publisher:
 
     # Publishing and promoting
 
-    def pending(self) -> tuple[Draft, list[Member]]:
+    def pending(self) -> tuple[Composition, list[Member]]:
         """What a publish would make live, and the rows that await it."""
         waiting = members.select(self._connection, members.awaiting(self._channel))
         return self._draft(View.pending(self._channel), waiting), waiting
@@ -58,7 +58,7 @@ class Publisher:
             self._lead(waiting)
         return draft.digest
 
-    def offered(self, source: str) -> tuple[Draft, list[Member]]:
+    def offered(self, source: str) -> tuple[Composition, list[Member]]:
         """What promoting `source` into this channel would make live, and the rows that it would bring."""
         if source in (STABLE, self._channel):
             raise InputError(f"{self._channel} has all of {source} already. Name another channel to promote")
@@ -84,7 +84,7 @@ class Publisher:
         self._lead(offered, taken_from=source)
         return result
 
-    def review(self, draft: Draft, changed: Sequence[Member]) -> Review:
+    def review(self, draft: Composition, changed: Sequence[Member]) -> Review:
         return review.review(self._connection, self._shelf, self._live().digest, draft, changed)
 
     # Overrides
@@ -160,7 +160,7 @@ class Publisher:
         live = self._live()
         return {"digest": live.digest, "basis": live.basis}
 
-    def _draft(self, view: View, changed: Sequence[Member]) -> Draft:
+    def _draft(self, view: View, changed: Sequence[Member]) -> Composition:
         live = history.latest(self._connection, self._channel) or history.live(self._connection, STABLE)
         base = documents.manifest(self._connection, live.digest) if live.basis == composing.basis() else None
         return composing.draft(self._connection, self._shelf, view, base, changed)
@@ -177,7 +177,7 @@ class Publisher:
         insert = tables.publications.insert().values(row | more).returning(tables.publications.c.id)
         return int(self._connection.execute(insert).scalar_one())
 
-    def _settle(self, entry: int, draft: Draft) -> None:
+    def _settle(self, entry: int, draft: Composition) -> None:
         documents.keep(self._connection, draft)
         change = tables.publications.update().filter_by(id=entry)
         self._connection.execute(change.values(digest=draft.digest, basis=composing.basis()))

@@ -14,7 +14,7 @@ from kernelpick.core.errors import KernelpickError
 from kernelpick.core.lookup.diff import Diff, describe, diff
 from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.store import documents, records, standing, tables
-from kernelpick.store.documents import Draft, Shelf
+from kernelpick.store.documents import Composition, Shelf
 from kernelpick.store.members import IMPORTS, PROMOTIONS, Member
 
 TOOK_ALONG = "this publish took along what was held"
@@ -75,11 +75,11 @@ class Review:
             yield f"{override}: an override cannot be compared"
 
 
-def review(connection: sa.Connection, shelf: Shelf, live: str, draft: Draft, changed: Sequence[Member]) -> Review:
+def review(connection: sa.Connection, shelf: Shelf, live: str, draft: Composition, changed: Sequence[Member]) -> Review:
     same: set[str] = set()
     if base := documents.manifest(connection, live):
         same = {name for name, _ in base.parts.items() & draft.manifest.parts.items() if "/" in name}
-        old = shelf.assemble(connection, Draft(live, base), same)
+        old = shelf.assemble(connection, Composition(live, base), same)
     else:
         old = shelf.load(connection, live) or shipped()
     new = shelf.assemble(connection, draft, same)
