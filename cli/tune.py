@@ -142,8 +142,8 @@ def tune(
             )  # fmt: skip
             for result in rounds:
                 if watch:
-                    _print_round(result, as_json, one_line=True)
-        _print_round(result, as_json, one_line=False)
+                    _print_round(result, where["channel"], as_json, one_line=True)
+        _print_round(result, where["channel"], as_json, one_line=False)
         exit_on_problems(result.report)
         return
 
@@ -161,7 +161,7 @@ def tune(
     if as_json:
         print_json(report.to_dict())
     else:
-        print_report(report)
+        print_report(report, where["channel"])
     exit_on_problems(report)
 
 
@@ -198,7 +198,7 @@ def revalidate(
                 print(f"  regressed, and was searched again, at tokens {', '.join(map(str, stale.searched))}")
         _print_skipped(result.skipped)
         if result.report:
-            print_report(result.report)
+            print_report(result.report, where["channel"])
         elif result.published:
             print(f"Published the winners of an earlier run, as snapshot {result.published[:12]}.")
         elif not result.stale:
@@ -213,13 +213,13 @@ def _print_skipped(skipped: Sequence[str]) -> None:
         print(f"skipped {len(skipped) - _MAX_LISTED} more; --json lists them")
 
 
-def _print_round(result: Round, as_json: bool, one_line: bool) -> None:
+def _print_round(result: Round, channel: str, as_json: bool, one_line: bool) -> None:
     if as_json:
         print(json.dumps(asdict(result), indent=None if one_line else 2), flush=True)
         return
     _print_skipped(result.skipped)
     if result.report:
-        print_report(result.report)
+        print_report(result.report, channel)
     elif result.published:
         print(f"Published the winners of an earlier run, as snapshot {result.published[:12]}.")
     else:

@@ -9,6 +9,7 @@ import typer
 
 from kernelpick.cli.common import console, note, table
 from kernelpick.core.lookup.baselines import baseline_of
+from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
 from kernelpick.core.values import spell
 
@@ -32,19 +33,24 @@ def exit_on_problems(report: TuneReport | None) -> None:
         raise typer.Exit(1)
 
 
-def print_report(report: TuneReport) -> None:
+def print_report(report: TuneReport, channel: str = STABLE) -> None:
     print(
         f"{report.campaign} on {report.target} ({spell(report.toolchain)}), "
         f"{report.timing} timing, {report.elapsed_s:.1f} s"
     )
     for family in report.families:
         _print_family(family, several=", " in report.target)
-    print(
-        f"\nsnapshot {report.snapshot[:12]} is live. Engines get it from `kernelpick serve`, or from the file that "
-        "`kernelpick export --format snapshot` writes; name either in KERNELPICK_SOURCE"
-        if report.snapshot
-        else "\nnot published: run `kernelpick snapshot publish`"
-    )
+    if not report.snapshot:
+        flag = "" if channel == STABLE else f" --channel {channel}"
+        print(f"\nnot published: run `kernelpick snapshot publish{flag}`")
+    elif channel != STABLE:
+        promote = f"`kernelpick snapshot promote {channel}` takes it to {STABLE}"
+        print(f"\nsnapshot {report.snapshot[:12]} is live in {channel}. {promote}")
+    else:
+        print(
+            f"\nsnapshot {report.snapshot[:12]} is live. Engines get it from `kernelpick serve`, or from the file that "
+            "`kernelpick export --format snapshot` writes; name either in KERNELPICK_SOURCE"
+        )
 
 
 def _print_family(family: FamilyResult, several: bool) -> None:

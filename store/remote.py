@@ -139,6 +139,9 @@ class RemoteStore(Store):
         return Deferred(report["snapshot"], lambda: self._snapshot(f"/v1/snapshots/{report['snapshot']}"))
 
     def _send_news(self) -> None:
+        """Before each read. During a run only the heartbeat tries a server that is down, so no trial waits for it."""
+        if self._is_down and self._beating:
+            raise ServerError(f"{self._server.name} is down")
         if self._outbox.has_news():
             self._flush()
 
@@ -174,8 +177,6 @@ class RemoteStore(Store):
     # Reading. While the server is down, a run goes on with what it last heard and what it has measured.
 
     def compose(self) -> Snapshot:
-        with self._weathering():
-            self._send_news()
         return self._snapshot("/v1/pending")
 
     def live_snapshot(self) -> Snapshot:
@@ -187,6 +188,7 @@ class RemoteStore(Store):
     def _snapshot(self, path: str) -> Snapshot:
         held = self._snapshots.get(path)
         with self._weathering() if held else contextlib.nullcontext():
+            self._send_news()
             reply = self._ask(path, headers={"If-None-Match": f'"{held.digest}"'} if held else {})
             if reply.status != 304:
                 self._snapshots[path] = Snapshot.from_json(reply.body, f"the answer of {self._server.name}")
@@ -214,6 +216,7 @@ class RemoteStore(Store):
 
     def subjects(self, op: str) -> list[Subject]:
         with self._weathering():
+            self._send_news()
             return list(map(rows.subject_from, self._document(self._ask("/v1/subjects", {"op": op}))["subjects"]))
         return super().subjects(op)
 

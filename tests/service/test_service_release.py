@@ -12,6 +12,7 @@ import jsonschema
 import pytest
 
 from kernelpick.core import InputError, KernelpickError
+from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.snapshot.trial import Trial
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store, bundle, heartbeats
@@ -180,10 +181,11 @@ def test_what_could_not_be_uploaded_goes_with_the_next_run(db, tuner):
     trial = Trial(candidate("plain"), "plain-1", 1, "ok")
     with server(db) as url:
         store = RemoteStore(url, None, patience_s=0)
-        campaign = begin(store)
+        campaign, known = begin(store), shipped().digest
     with store:
         store.add_trials(campaign, subject(), [trial])
         assert store.promote(campaign, promotion("mi355x", winner(1, 8)), {}, replacing=store.promotion(subject()))
+        assert (store.trials(subject()), store.subjects("toy"), store.compose().digest) == ([trial], [subject()], known)
         with pytest.raises(KernelpickError, match=r"no answer.*results are kept in"):
             store.publish("a test")
     with server(db, "--port", url.rpartition(":")[2]), RemoteStore(url, None) as store:
