@@ -45,23 +45,17 @@ def draft(
     return _Composer(connection, view).draft(shelf, base, changed)
 
 
-@functools.lru_cache(1)
-def _shipped_ops(package: Snapshot) -> dict[str, Any]:
-    return dict(json.loads(canonical_json({name: spec.to_dict() for name, spec in package.ops.items()})))
-
-
 class _Composer:
     def __init__(self, connection: sa.Connection, view: View) -> None:
         self._connection, self._view = connection, view
         theirs = {spec.name: spec for spec in imports.specs(connection, view)}
-        self._own = standing.descriptions(connection, view) | theirs
-        self._ops = shipped().ops | self._own
+        self._ops = shipped().ops | standing.descriptions(connection, view) | theirs
         self._overrides = [override for override, _ in standing.overrides(connection, view)]
         self._shipped = [(places.place_of(p.subject.op, p.subject.family), p) for p in shipped().promotions]
         self._pieces: dict[str, bytes] = {}
 
     def draft(self, shelf: Shelf, base: Manifest | None, changed: Sequence[Member]) -> Composition:
-        ops = _shipped_ops(shipped()) | json.loads(canonical_json({n: spec.to_dict() for n, spec in self._own.items()}))
+        ops = json.loads(canonical_json({name: spec.to_dict() for name, spec in self._ops.items()}))
         ops_hash, dirty = self._add(canonical_json(ops)), self._places_of(changed)
         if base and base.ops != ops_hash:
             before = json.loads(shelf.fetch(self._connection, {"": base.ops}, {})[""].text)
