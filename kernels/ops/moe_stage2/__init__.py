@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -114,7 +115,11 @@ OP = STAGE_OPS[2] = Op(
     fields=[*families.FIELDS, DETERMINISTIC],
     requires=f"{families.REQUIRES} and inter_dim % 32 == 0 and (layout != 'aiter_gate_up' or model_dim % 32 == 0)",
     variants=VARIANTS,
-    defaults=DEFAULTS,
+    # With many tokens, parts in fp32 would double the scratch memory and its traffic.
+    defaults=[
+        replace(d, config={**d.config, "combine": "reduce_bf16"}) if d.config.get("block_m") == 128 else d
+        for d in DEFAULTS
+    ],
     inputs=_inputs,
     reference=_reference,
     baseline="unfused PyTorch",

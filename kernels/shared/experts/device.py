@@ -30,10 +30,34 @@ def expert_tiles(
         if OVERLAP and ATOMIC and pid == 0:
             tl.extra.cuda.gdc_wait()  # Even with nothing to add, this kernel must not end before the zeroing.
         return
+    # An expert's last tile often has a few pairs, and a tall tile would spend its time on the masked rest.
+    LAST_M: tl.constexpr = BLOCK_M // 4 if METHOD == "bit_planes" and BLOCK_M >= 64 else 0
+    if LAST_M > 0 and count <= LAST_M:
+        _tile(
+            X, W, Scales, Bias, Gammas, Out, Order + start, expert, count, pid_n, split, pairs, interleaved, limit,
+            E, N, K, TOP_K, ACTIVATION, STORED_N, STORED_K, GROUPS, KPACK, GATE_UP, WIDE, METHOD,
+            LAST_M, BLOCK_N, BLOCK_K, SPLITS, ATOMIC, OVERLAP,
+        )  # fmt: skip
+    else:
+        _tile(
+            X, W, Scales, Bias, Gammas, Out, Order + start, expert, count, pid_n, split, pairs, interleaved, limit,
+            E, N, K, TOP_K, ACTIVATION, STORED_N, STORED_K, GROUPS, KPACK, GATE_UP, WIDE, METHOD,
+            BLOCK_M, BLOCK_N, BLOCK_K, SPLITS, ATOMIC, OVERLAP,
+        )  # fmt: skip
 
+
+@device_function
+def _tile(
+    X, W, Scales, Bias, Gammas, Out, Pairs, expert, count, pid_n, split, pairs, interleaved, limit,
+    E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, ACTIVATION: tl.constexpr,
+    STORED_N: tl.constexpr, STORED_K: tl.constexpr, GROUPS: tl.constexpr, KPACK: tl.constexpr, GATE_UP: tl.constexpr,
+    WIDE: tl.constexpr, METHOD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr, ATOMIC: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    GATED: tl.constexpr = ACTIVATION != ""
     off_m, off_n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     mask_m = off_m < count
-    pair = tl.load(Order + start + off_m, mask=mask_m, other=0)
+    pair = tl.load(Pairs + off_m, mask=mask_m, other=0)
     if GATED:
         columns = pid_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
         out_ptrs = Out + pair.to(tl.int64)[None, :] * (N // 2) + columns[:, None]
@@ -63,7 +87,7 @@ def expert_tiles(
         if METHOD == "bit_planes":
             acc = _planes_step(
                 acc, x_rows, W, Scales, rows[:, None], mask_m[:, None], mask_n[:, None], first_k,
-                K, STORED_K, KPACK, WIDE, BLOCK_N, BLOCK_K, EVEN_K,
+                K, STORED_K, GROUPS, KPACK, WIDE, BLOCK_N, BLOCK_K, EVEN_K,
             )  # fmt: skip
         else:
             acc = _nibbles_step(
@@ -109,19 +133,28 @@ def _before(mask, groups, end_k, ALWAYS: tl.constexpr):
 @device_function
 def _planes_step(
     acc, x_rows, W, Scales, rows, mask_m, mask_n, first_k, K: tl.constexpr, STORED_K: tl.constexpr,
-    KPACK: tl.constexpr, WIDE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    GROUPS: tl.constexpr, KPACK: tl.constexpr, WIDE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
 ):  # fmt: skip
     # Each 128 weights are 32 words and one word of scales. Each plane has its own dot, so nothing is interleaved.
     off_w, off_s = tl.arange(0, BLOCK_K // 4)[None, :], tl.arange(0, BLOCK_K // 128)[None, :]
-    w_ptrs = (W + first_k * 8).to(tl.pointer_type(tl.int16)) + _in_strips(rows, off_w, STORED_K // 4, KPACK // 2)
-    words = tl.load(w_ptrs, mask=_before(mask_n, off_w // 32 * 4, K - first_k, EVEN_K), other=0)
-    s_ptrs = (Scales + first_k // 2).to(tl.pointer_type(tl.int32)) + _in_strips(rows, off_s, STORED_K // 128, 1)
+    block = off_w // 32 * 128
+    offsets, plane_width = _in_strips(rows, off_w, STORED_K // 4, KPACK // 2), 32
+    if STORED_K % 128 != 0:  # A row's last 64 weights are 16 words.
+        # In arithmetic: after a `where`, newer Tritons no longer see that the words are contiguous.
+        is_last = (block == STORED_K - 64 - first_k).to(tl.int32)
+        offsets += is_last * (rows % 16 * (16 - KPACK // 2))
+        plane_width = 32 - 16 * is_last
+    stored = tl.full((1, 1), True, tl.int1) if EVEN_K else off_w // 16 * 64 < STORED_K - first_k
+    words = tl.load((W + first_k * 8).to(tl.pointer_type(tl.int16)) + offsets, mask=mask_n & stored, other=0)
+    s_ptrs = (Scales + first_k // 2).to(tl.pointer_type(tl.int32)) + _in_strips(rows, off_s, GROUPS // 4, 1)
     scales = tl.load(s_ptrs, mask=_before(mask_n, off_s * 4, K - first_k, EVEN_K), other=0)
     scales = tl.reshape(tl.broadcast_to(scales[:, :, None], (BLOCK_N, BLOCK_K // 128, 32)), (BLOCK_N, BLOCK_K // 4))
     for plane in tl.static_range(4):
-        off_k = off_w // 32 * 128 + plane * 32 + off_w % 32
-        mask_x = _before(mask_m, off_w // 32 * 4 + plane, K - first_k, EVEN_K)
-        x = tl.load(x_rows + first_k + off_k, mask=mask_x, other=0.0)
+        first, mask_x = block + plane * plane_width, mask_m & stored
+        if K != STORED_K:
+            mask_x &= first + (off_w // 16 * 16 - off_w // 32 * 32) < K - first_k
+        x = tl.load(x_rows + first_k + (first + off_w % 32), mask=mask_x, other=0.0)
         acc = tl.dot(_plane(words, scales >> (8 * plane) & 0xFF, plane, WIDE), x.T, acc)
     return acc
 

@@ -14,7 +14,7 @@ from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.op import Shape
 from kernelpick.kernels.shared.experts.routing import ROUTING, draw_ids
 from kernelpick.kernels.shared.experts.sorting import MAX_EXPERTS, empty_sorting, groups_of, sort_with_torch
-from kernelpick.kernels.shared.mxfp4.layouts import LAYOUTS, Form
+from kernelpick.kernels.shared.mxfp4.layouts import LAYOUTS, Form, as_stored
 from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
 from kernelpick.kernels.shared.selection import MAX_TOP_K
 
@@ -48,6 +48,7 @@ EXAMPLES = [
         (20, 128, 256, "planes64"),
         (37, 288, 352, "planes32"),
         (150, 256, 256, "planes64"),
+        (300, 192, 320, "planes64"),
     ]
 ]
 # The RMS of the weights that `shared_inputs` draws.
@@ -64,7 +65,7 @@ def shared_inputs(shape: Shape, new: Inputs, n: int, k: int) -> dict[str, Any]:
         sort_with_torch(topk_ids, order, tiles, experts)
     return {
         "codes": new.integers((*rows, width // 4), torch.int32, -(2**31), 2**31).view(torch.uint8),
-        "scales": new.integers(scale_size, torch.uint8, 120, 125),
+        "scales": as_stored(new.integers(scale_size, torch.uint8, 120, 125), form),
         "form": form,
         "bias": new.normal((experts, n), torch.float32, std=0.5),
         "topk_ids": topk_ids,
