@@ -9,8 +9,9 @@ from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.snapshot.winners import CompiledDefault
 from kernelpick.kernels.ops import moe_stage1, moe_stage2
-from kernelpick.kernels.ops.router_projection import OP, variants
+from kernelpick.kernels.ops.router_projection import OP
 from kernelpick.kernels.registry import builtin_ops
+from kernelpick.kernels.shared import skinny
 from kernelpick.tuner.workflows.screening import ARCHITECTURES, compile_defaults, screener
 
 pytestmark = pytest.mark.compiles
@@ -45,6 +46,20 @@ def test_the_examples_reach_every_default_that_compiles(op):
         assert any(spec.variants[candidate.variant].compiles for t, candidate in reached if t == target), target
 
 
+@pytest.mark.parametrize("block_m", [8, 128])
+def test_unpacked_experts_stay_in_registers_on_hopper(block_m):
+    """A small edit can make Triton store them to shared memory at every step, which costs a third of the speed."""
+    spec, target = moe_stage1.OP.spec, parse_target("h100")
+    shape = spec.shape(
+        {"tokens": 1, "model_dim": 2880, "inter_dim": 2880, "experts": 8, "top_k": 4, "layout": "planes64"}
+    )
+    candidate = spec.variants["bit_planes"].complete({"block_m": block_m, "num_stages": 3}, target)
+    with screener(target) as tools:
+        assembly = tools.assembly(spec.name, candidate, [shape])
+    loops = [body for _, body in re.findall(r"(?s)(LBB\d+):(?=(.*?BRA \1\b))", assembly) if "MMA" in body]
+    assert loops and not any("STS" in body.replace("LDGSTS", "") for body in loops)
+
+
 def test_the_one_token_router_on_gfx950(monkeypatch):
     target = parse_target("gfx950")
     default = OP.spec.default(KIMI, target)
@@ -54,7 +69,7 @@ def test_the_one_token_router_on_gfx950(monkeypatch):
         used = tools.builder.submit(OP.spec, default, [KIMI]).result().resources
 
     grids = []
-    monkeypatch.setattr(variants, "project_rows", lambda grid, *args, **constants: grids.append(grid))
+    monkeypatch.setattr(skinny, "project_rows", lambda grid, *args, **constants: grids.append(grid))
     OP.runs[default.variant](default.config, *OP.inputs(KIMI, kernels.Inputs("meta")).values())
     assert grids == [(896, 1, 1)]
     assert re.search(r"\.max_flat_workgroup_size:\s+64\b", assembly)

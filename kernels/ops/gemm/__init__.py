@@ -101,6 +101,7 @@ OP = Op(
     examples=[
         *({"tokens": tokens, "n": 1024, "k": 2048} for tokens in (1, 600)),
         {"tokens": 100, "n": 2880, "k": 2880, "bias": True},
+        {"tokens": 40, "n": 256, "k": 288},  # AMD's default tile of 64 leaves a masked load into LDS.
         {"tokens": 7, "n": 130, "k": 1000, "dtype": "fp16", "bias": True},
     ],
 )

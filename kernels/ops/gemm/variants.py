@@ -10,10 +10,18 @@ from torch import Tensor
 
 from kernelpick.core.spec.op import Default, Param
 from kernelpick.kernels.authoring.op import Variant
-from kernelpick.kernels.shared import matmul
+from kernelpick.kernels.shared import matmul, pointwise, skinny
 from kernelpick.kernels.shared.aiter import dense
 
 Config = Mapping[str, Any]
+
+
+def _wave_rows(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    skinny.by_rows(config, config["rows_per_wave"], x, weight, bias, out, False)
+
+
+def _wave_slices(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    skinny.by_slices(config, x, weight, bias, out, False)
 
 
 def _matrix_unit(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -38,6 +46,7 @@ def _torch(config: Config, x: Tensor, weight: Tensor, bias: Tensor | None, out: 
 
 
 VARIANTS = [
+    *skinny.variants(_wave_rows, _wave_slices, "n", "k", "rows_per_wave", pointwise.EARLY_LAUNCH),
     Variant(
         "matrix_unit",
         _matrix_unit,

@@ -10,36 +10,19 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from kernelpick.core.spec.op import Default, Param
-from kernelpick.kernels.authoring.launch import cdiv
 from kernelpick.kernels.authoring.op import Variant
-from kernelpick.kernels.ops.router_projection.device import project_rows, project_slices
-from kernelpick.kernels.shared import matmul
+from kernelpick.kernels.shared import matmul, skinny
 from kernelpick.kernels.shared.aiter import dense
 
 Config = Mapping[str, Any]
 
 
 def _wave_rows(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_bf16: bool) -> None:
-    experts, hidden = weight.shape
-    rows, block_k = config["experts_per_wave"], config["block_k"]
-    options = {"waves_per_eu": config["waves_per_eu"]} if "waves_per_eu" in config else {}
-    project_rows(
-        (cdiv(experts, rows), x.shape[0], 1),
-        x, weight, out, x.stride(0), weight.stride(0), round_to_bf16,
-        E=experts, D=hidden, ROWS=rows, BLOCK_K=block_k, IN_FLIGHT=min(config["unroll"], cdiv(hidden, block_k)),
-        num_warps=config["num_warps"], **options,
-    )  # fmt: skip
+    skinny.by_rows(config, config["experts_per_wave"], x, weight, None, out, round_to_bf16)
 
 
 def _wave_slices(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_bf16: bool) -> None:
-    tokens, (experts, hidden) = x.shape[0], weight.shape
-    block_m, block_n, waves = config["block_m"], config["block_n"], config["num_warps"]
-    project_slices(
-        (cdiv(experts, block_n), cdiv(tokens, block_m), 1),
-        x, weight, out, tokens, x.stride(0), weight.stride(0), round_to_bf16,
-        E=experts, D=hidden, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=config["block_k"], SLICES=waves,
-        num_warps=waves, num_stages=config["num_stages"],
-    )  # fmt: skip
+    skinny.by_slices(config, x, weight, None, out, round_to_bf16)
 
 
 def _matrix_unit(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_bf16: bool) -> None:
@@ -65,49 +48,8 @@ def _torch(config: Config, x: Tensor, weight: Tensor, out: Tensor, round_to_bf16
         logits.copy_(product.bfloat16() if upcast and round_to_bf16 else product)
 
 
-_OFFSETS_FIT = f"max(hidden, experts) < {matmul.MAX_ROW}"
-# Tokens are the grid's second axis, which CUDA caps.
-_SUPPORTS_FEW_TOKENS = f"backend != 'cpu' and tokens <= 65535 and {_OFFSETS_FIT}"
-
 VARIANTS = [
-    Variant(
-        "wave_rows",
-        _wave_rows,
-        space={
-            "experts_per_wave": [1, 2, 4, 8],
-            "block_k": [256, 512, 1024, 2048, 4096],
-            "unroll": [1, 2, 4, 7, 14, 28],
-            "num_warps": [1, 2, 4, 8],
-            "waves_per_eu": Param([0, 4, 8], when="backend == 'hip'"),
-        },
-        supports=_SUPPORTS_FEW_TOKENS,
-        # Each token reads the weights again. Every lane gets a 16-byte load, and its loads fit in registers.
-        search=(
-            "(tokens <= 4 or tokens * experts <= 8192)"
-            " and block_k >= 8 * wave_size * num_warps and (block_k < 2 * hidden or block_k <= 512)"
-            " and (unroll == 1 or block_k * cdiv(unroll, 2) < hidden)"
-            " and block_k * unroll * experts_per_wave <= 256 * wave_size * num_warps"
-        ),
-        replayable=True,
-    ),
-    Variant(
-        "wave_slices",
-        _wave_slices,
-        space={
-            "block_m": [16, 8],
-            "block_n": [16, 8],
-            "block_k": [128, 64, 256],
-            "num_warps": [4, 8],
-            "num_stages": [2, 3, 4, 5, 8],
-        },
-        supports=f"{_SUPPORTS_FEW_TOKENS} and (backend != 'hip' or min(block_m, block_n) >= 16)",
-        search=(
-            "tokens * experts <= 65536 and (backend != 'hip' or num_stages <= 3)"
-            " and 2 * (block_m + block_n) * block_k * num_warps * (num_stages - 1) <= lds_bytes"
-            " and num_stages <= cdiv(hidden, block_k * num_warps) + 1"
-        ),
-        replayable=True,
-    ),
+    *skinny.variants(_wave_rows, _wave_slices, "experts", "hidden", "experts_per_wave", {}),
     Variant(
         "matrix_unit",
         _matrix_unit,
@@ -121,7 +63,7 @@ VARIANTS = [
             **matmul.OVERLAP_SPACE,
             **matmul.AMD_SPACE,
         },
-        supports=f"{matmul.SUPPORTS} and {_OFFSETS_FIT}",
+        supports=f"{matmul.SUPPORTS} and max(hidden, experts) < {matmul.MAX_ROW}",
         search=(
             f"{matmul.SEARCH} and {matmul.split_rule('experts', 'hidden')}"
             " and (block_m < 2 * tokens or block_m == 16) and 16 * block_m >= min(tokens, 1024)"
