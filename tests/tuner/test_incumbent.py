@@ -140,7 +140,21 @@ def test_a_whole_goes_after_its_parts_and_is_joined_from_one_token_before_it_is_
     assert {won[tokens] for tokens in range(1, 65)} == {"engine"}
     assert {won[tokens] for tokens in range(65, 513)} == {"ours"}
     sizes = list(dict.fromkeys(job.shape["tokens"] for job in device.jobs if job.op == "layer"))
-    assert sizes[:6] == [1, 4, 512, 5, 6, 511] and len(sizes) < 24
+    assert sizes[:5] == [1, 4, 512, 5, 6] and len(sizes) < 24
+
+
+@pytest.mark.parametrize(
+    ("small_us", "large_us", "wanted"),
+    [(30, 19.9, ["ours", "ours"]), (30, 19, ["ours", "engine"]), (20, 20, ["engine", "engine"])],
+)
+def test_a_whole_that_has_won_a_size_keeps_those_where_it_is_level(db, small_us, large_us, wanted):
+    class Level(Layered):
+        def _timed(self, candidate, shape, clock):
+            trial, latency_us = super()._timed(candidate, shape, clock), small_us if shape["tokens"] <= 64 else large_us
+            return replace(trial, samples_us=(latency_us,) * len(clock)) if candidate == ENGINE else trial
+
+    won = owners(Level().tune_both(db).families[1])
+    assert [won[1], won[512]] == wanted
 
 
 def test_a_wholes_trials_are_reused_only_while_its_parts_winners_stand(db):

@@ -48,13 +48,19 @@ def claims(
     protected: Collection[Candidate] = (),
     incumbent: Candidate | None = None,
     is_tuned: bool = True,
+    level_will_do: bool = False,
 ) -> dict[Candidate, Claim]:
     """Those that may take the size, fastest first. At least one has earned it.
 
     The first of `standing` holds the size. It has earned it, as has whoever beats it. No one may take it who is
-    beaten by one of `protected`, or who does not beat the `incumbent`.
+    beaten by one of `protected`, or who does not beat the `incumbent`. With `level_will_do`, those that are within
+    the margin of the incumbent take the size from it.
     """
-    if incumbent:
+    if incumbent and level_will_do:
+        least = -math.log1p(EFFORT.margin)
+        level = {c: own for c, own in final.items() if c != incumbent and lead(own, final[incumbent])[0] > least}
+        final = level or {incumbent: final[incumbent]}
+    elif incumbent:
         final = {c: own for c, own in final.items() if c == incumbent or beats(own, final[incumbent], EFFORT.margin)}
     pace = [statistics.geometric_mean(samples) for samples in zip(*final.values(), strict=True)]
     ranked = sorted(final, key=lambda candidate: (-lead(final[candidate], pace)[0], str(candidate)))

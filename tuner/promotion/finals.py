@@ -21,6 +21,7 @@ class Finals:
 
     def __init__(self, bench: Bench) -> None:
         self._bench, self._ledger = bench, bench.ledger
+        self._is_whole = bool(bench.plan.spec.parts)
         self.tuned: dict[int, Final] = {}
         self.claims: dict[int, dict[Candidate, Claim]] = {}
         usual = statistics.fmean(bench.plan.weights.values())
@@ -49,21 +50,23 @@ class Finals:
         bench = self._bench
         if final := bench.final(tokens, entrants, rounds):
             standing, is_tuned = bench.standing(tokens), tokens in self._weights
-            self.claims[tokens] = judge.claims(final, standing, bench.protected(tokens), bench.incumbent, is_tuned)
+            # A whole layer cannot go back to the incumbent for some sizes. Once it has won one, it need only not lose.
+            has_won = any(claims.keys() - {bench.incumbent} for claims in self.claims.values())
+            self.claims[tokens] = judge.claims(
+                final, standing, bench.protected(tokens), bench.incumbent, is_tuned, has_won and self._is_whole
+            )
         return final
 
     def hold_between(self, tokens: int, entrants: Iterable[Candidate]) -> Final:
         """A short final, with the holder and the default. A whole layer has few entrants, and gets a long one."""
         rivals = self.rivals(tokens, sorted(self.tuned, key=lambda size: abs(size - tokens))[:2])[:2]
-        return self.hold(
-            tokens, [*entrants, *rivals], EFFORT.rounds if self._ledger.spec.parts else EFFORT.probe_rounds
-        )
+        return self.hold(tokens, [*entrants, *rivals], EFFORT.rounds if self._is_whole else EFFORT.probe_rounds)
 
     def hold_tuned(self, until: float) -> None:
         sizes = self._bench.sizes
         stakes = {tokens: self._bench.plan.weights[tokens] * self._ledger.best_us(tokens) for tokens in sizes}
-        # Sizes that the search never reached come last, the smallest first.
-        for tokens in sorted(sizes, key=lambda t: t if stakes[t] == math.inf else -stakes[t]):
+        # Sizes that the search never reached come last, the smallest first, as do all of a whole layer's.
+        for tokens in sorted(sizes, key=lambda t: t if self._is_whole or stakes[t] == math.inf else -stakes[t]):
             if tokens == sizes[0] or not self._bench.is_too_slow(tokens, 3 * EFFORT.trial_calls, until):
                 self._hold_tuned(tokens, sizes)
 

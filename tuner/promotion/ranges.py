@@ -206,6 +206,8 @@ class Ranges:
 
     def _lacks_odd_check(self, span: Sequence[int]) -> bool:
         """No tile divides an odd size above 1, so a winner that mishandles a partial tile fails there."""
+        if self._is_whole and self._bench.incumbent:  # Its tiles are its parts', which had their own checks.
+            return False
         pick = self._picks[span[0]]
         checked = [*span, *(t for t, candidate in self._odd_checks if span[0] < t < span[-1] and candidate == pick)]
         return span[-1] - span[0] > 1 and pick != self._bench.incumbent and not any(t % 2 and t > 1 for t in checked)
