@@ -1,4 +1,4 @@
-"""Writes `configs/shipped/`: each built-in op's description, its compiled defaults and its winners.
+"""Writes `configs/shipped/`: the description of each built-in op and of vLLM's layers, its compiled defaults and its winners.
 
     python scripts/ship.py [--db TUNED.db]
 
@@ -16,6 +16,7 @@ from pathlib import Path
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.core.snapshot.winners import CompiledDefault
+from kernelpick.engines.vllm.ops.entry import OPS as LAYER_OPS
 from kernelpick.kernels.registry import builtin_ops
 from kernelpick.store import Store
 from kernelpick.tuner.workflows.screening import ARCHITECTURES, compile_defaults, screener
@@ -44,7 +45,7 @@ def main() -> None:
             promotions = store.compose().promotions
     latest = {(p.subject.op, p.subject.family, p.subject.target): p for p in reversed(promotions)}
     compiled = list(compiled_defaults())
-    for name, op in builtin_ops().items():
+    for name, op in (builtin_ops() | {op.name: op for op in LAYER_OPS}).items():
         own = [p for p in latest.values() if p.subject.op == name and p.subject.target.backend != "cpu"]
         text = Snapshot([op.spec], own, [default for default in compiled if default.op == name]).to_json(indent=1)
         # One line for each candidate and each winner, so that a diff is readable.

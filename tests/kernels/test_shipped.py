@@ -5,6 +5,7 @@ import pytest
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.values import canonical_json
+from kernelpick.engines.vllm.ops.entry import OPS as LAYER_OPS
 from kernelpick.kernels.registry import builtin_ops
 from kernelpick.resolver import Resolver
 from kernelpick.tuner import Campaign
@@ -16,9 +17,10 @@ H100 = "triton=3.6.0,torch=2.11.0,cuda=13.0"
 
 def test_the_descriptions_match_the_code():
     described = {name: canonical_json(spec.to_dict()) for name, spec in shipped().ops.items()}
-    assert described == {name: canonical_json(op.spec.to_dict()) for name, op in builtin_ops().items()}, (
-        "run `make ship`"
-    )
+    assert described == {
+        name: canonical_json(op.spec.to_dict())
+        for name, op in (builtin_ops() | {op.name: op for op in LAYER_OPS}).items()
+    }, "run `make ship`"
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "configs" / "campaigns").glob("*.yaml")), ids=lambda file: file.stem)

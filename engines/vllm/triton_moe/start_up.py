@@ -1,4 +1,4 @@
-"""What the plugin does. It touches no GPU: every target's files are written, and vLLM picks its own by name."""
+"""The plugin's MoE files. It touches no GPU: every target's files are written, and vLLM picks its own by name."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from kernelpick.core.settings import Settings
@@ -17,22 +17,18 @@ from kernelpick.engines.vllm.config_files import snapshot_files
 from kernelpick.engines.vllm.triton_moe.excerpt import installed
 from kernelpick.engines.vllm.triton_moe.fields import NAME
 from kernelpick.engines.vllm.triton_moe.files import files_for, tuned_files
-from kernelpick.resolver.sources import Source
 
 VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
-TIMEOUT_S = 5.0
 # Marks a folder as the plugin's own.
 _MARK = ".kernelpick"
 
 
-def provide_files(log: logging.Logger) -> None:
+def provide_files(get_snapshot: Callable[[], Snapshot], log: logging.Logger) -> None:
     given = os.environ.get(VARIABLE)
     theirs = Path(given).absolute() if given else None
     if theirs and (theirs / _MARK).exists():
         return  # The parent process made it. Taking it over keeps all ranks on one snapshot.
-    settings = Settings.from_environment()
-    source = Source(settings.source, TIMEOUT_S, settings)
-    snapshot = source.named(settings.pin) if settings.pin else source.first()
+    settings, snapshot = Settings.from_environment(), get_snapshot()
     tuned, notes = _current_files(snapshot)
     for note in notes:
         log.warning("kernelpick: %s", note)

@@ -89,7 +89,7 @@ def fused_experts_cpu(*arguments):
         out, x, w1, w2, weights, ids, _, s1, s2, _, _, _, _, b1, b2, alpha, limit, _, _ = arguments
     if _expert_maps[0] is not None:
         ids = torch.where(ids < 0, -1, _expert_maps[0][ids])
-    total = torch.zeros(x.shape)
+    total = torch.zeros(x.shape, dtype=torch.float32)
     for expert in ids[ids >= 0].unique().tolist():
         rows, slots = (ids == expert).nonzero(as_tuple=True)
         both = _product(x[rows], w1, s1, b1, expert)

@@ -1,0 +1,1 @@
+"""Taking the layers of a loaded vLLM model. These modules import vLLM."""

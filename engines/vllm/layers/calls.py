@@ -1,0 +1,27 @@
+"""The choice between our kernel and vLLM's at each call, and the record of which families were called."""
+
+from __future__ import annotations
+
+from kernelpick.core.spec.fields import family_of
+from kernelpick.core.values import Values
+from kernelpick.engines.vllm.ops.incumbent import INCUMBENT
+from kernelpick.kernels.authoring.op import Op
+from kernelpick.kernels.runtime import dispatch
+
+# The snapshot never changes, and an engine has at most `max_num_batched_tokens` sizes.
+_choices: dict[tuple[Op, Values], bool] = {}
+
+
+def is_ours(op: Op, device: int, shape: Values) -> bool:
+    if (ours := _choices.get((op, shape))) is None:
+        choice = dispatch.choice_for(op, device, shape)
+        ours = _choices[op, shape] = choice.variant != INCUMBENT
+    return ours
+
+
+def was_called(op: Op, family: Values) -> bool:
+    return any(called is op and family_of(shape) == family for called, shape in _choices)
+
+
+def forget() -> None:
+    _choices.clear()

@@ -1,0 +1,161 @@
+"""Linear layers, routers and the output head. They keep their weights as they are, so each size goes its own way."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+from kernelpick.engines.vllm.layers.calls import is_ours
+from kernelpick.engines.vllm.layers.layer import Layer, family_of
+from kernelpick.engines.vllm.layers.limits import first
+from kernelpick.engines.vllm.ops import stock
+from kernelpick.engines.vllm.ops.dense import LINEAR, ROUTER
+from kernelpick.engines.vllm.releases import setting
+from kernelpick.kernels.authoring.arguments import FLOAT_NAMES
+from kernelpick.kernels.authoring.launch import empty
+from kernelpick.kernels.runtime.tracing import opaque
+from kernelpick.kernels.shared.matmul import unit_stride
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def describe_linear(name: str, layer: Any, config: Any) -> Layer | None:
+    is_router = isinstance(layer, GateLinear) or name.rpartition(".")[2] in ("router", "gate")
+    kind, passes = "router" if is_router else "linear", config.compilation_config.pass_config
+    if type(layer.quant_method) is UnquantizedLinearMethod and layer.weight.dim() != 2:
+        return None  # A convolution that borrows the class for its weight loader.
+    wants_fp32 = isinstance(layer, GateLinear) and layer.out_dtype == torch.float32 and layer.bias is None
+    if why := _objection(layer, UnquantizedLinearMethod, config) or first(
+        [
+            (getattr(passes, "fuse_gemm_comms", False), "vLLM fuses its product with communication"),
+            (
+                wants_fp32 and (type(layer) is not GateLinear or layer.weight.dtype != torch.bfloat16),
+                "its class or dtype is unknown",
+            ),
+            (
+                not wants_fp32 and getattr(layer, "allow_dsv3_router_gemm", False),
+                "vLLM has a kernel for this router alone",
+            ),
+        ]
+    ):
+        return Layer(kind, why=why)
+    if not wants_fp32:
+        return _sharded_layer(kind, layer, config)
+    (experts, hidden), rounds = layer.weight.shape, not layer.allow_cublas_router_gemm
+
+    def take() -> None:
+        stock.adopt("router", layer, None)
+        layer.__class__ = KernelpickGateLinear
+
+    family = family_of(ROUTER, hidden=hidden, experts=experts, round_to_bf16=rounds)
+    rehearse = lambda tokens: _router(layer.weight.new_zeros(tokens, hidden), layer.weight, rounds)  # noqa: E731
+    return Layer(kind, ROUTER, family, config.scheduler_config.max_num_batched_tokens, take=take, rehearse=rehearse)
+
+
+def _sharded_layer(kind: str, layer: Any, config: Any) -> Layer:
+    """Of a layer that is split by rows, only the first rank adds the bias. It tunes for the others too."""
+    is_split = isinstance(layer, RowParallelLinear) and layer.tp_size > 1
+    bias = None if layer.skip_bias_add or (is_split and layer.tp_rank) else layer.bias
+    described = _linear_layer(kind, layer, bias, config)
+    if is_split and bias is not None:
+        described.parts = [(LINEAR, {**described.family, "bias": False})]
+    return described
+
+
+def describe_head(head: Any, config: Any) -> Layer:
+    other_dtype = config.model_config.head_dtype != config.model_config.dtype
+    if why := _objection(head, UnquantizedEmbeddingMethod, config) or (
+        "it has its own head_dtype" if other_dtype else ""
+    ):
+        return Layer("head", why=why)
+    return _linear_layer("head", head, getattr(head, "bias", None), config)
+
+
+def _objection(layer: Any, unquantised: type, config: Any) -> str:
+    if type(layer.quant_method) is not unquantised:
+        return f"its method is {type(layer.quant_method).__name__}"
+    return first(
+        [
+            (layer.weight.dtype not in _HALVES, f"its weights are {layer.weight.dtype}"),
+            (getattr(config.kernel_config, "linear_backend", "auto") != "auto", "--linear-backend is set"),
+        ]
+    )
+
+
+def _linear_layer(kind: str, layer: Any, bias: Tensor | None, config: Any) -> Layer:
+    n, k = layer.weight.shape
+
+    def take() -> None:
+        stock.adopt("linear", layer, bias)
+        layer.quant_method.__class__ = (
+            KernelpickUnquantizedHeadMethod if kind == "head" else KernelpickUnquantizedLinearMethod
+        )
+
+    family = family_of(LINEAR, n=n, k=k, dtype=FLOAT_NAMES[layer.weight.dtype], bias=bias is not None)
+    rehearse = lambda tokens: _linear(layer.weight.new_zeros(tokens, k), layer.weight, bias)  # noqa: E731
+    return Layer(kind, LINEAR, family, config.scheduler_config.max_num_batched_tokens, take=take, rehearse=rehearse)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    n, k = weight.shape
+    tokens = x.numel() // k
+    shape = _linear_shape(tokens, n, k, weight.dtype, bias is not None)
+    if x.dtype != weight.dtype or not is_ours(LINEAR, x.get_device(), shape):
+        return stock.linear(x, weight, bias)
+    out = empty(x, tokens, n, x.dtype)
+    LINEAR.dispatch(unit_stride(x if x.dim() == 2 else x.reshape(tokens, k)), unit_stride(weight), bias, out, **shape)
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], n)
+
+
+@functools.lru_cache(maxsize=4096)
+def _linear_shape(tokens: int, n: int, k: int, dtype: torch.dtype, bias: bool) -> Any:
+    return LINEAR.spec.shape({"tokens": tokens, "n": n, "k": k, "dtype": FLOAT_NAMES[dtype], "bias": bias, **setting()})
+
+
+def _router(x: Tensor, weight: Tensor, rounds: bool) -> Tensor:
+    shape = _router_shape(len(x), *weight.shape, rounds)
+    if x.dim() != 2 or x.dtype != weight.dtype or not is_ours(ROUTER, x.get_device(), shape):
+        return stock.router(x, weight)
+    out = empty(x, len(x), len(weight), torch.float32)
+    ROUTER.dispatch(unit_stride(x), unit_stride(weight), out, rounds, **shape)
+    return out
+
+
+@functools.lru_cache(maxsize=4096)
+def _router_shape(tokens: int, experts: int, hidden: int, rounds: bool) -> Any:
+    given = {"tokens": tokens, "hidden": hidden, "experts": experts, "round_to_bf16": rounds}
+    return ROUTER.spec.shape(given | setting())
+
+
+# vLLM traces a model once, at one size. These nodes keep the choice of kernel out of the trace.
+_linear_node = opaque(
+    "vllm_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    _linear,
+    lambda x, weight, _: x.new_empty((*x.shape[:-1], weight.shape[0])),
+)
+_router_node = opaque(
+    "vllm_router(Tensor x, Tensor weight, bool rounds) -> Tensor",
+    _router,
+    lambda x, weight, _: x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32),
+)
+
+
+class KernelpickUnquantizedLinearMethod(UnquantizedLinearMethod):
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _linear_node(x, layer.weight, bias)  # type: ignore[no-any-return]
+
+
+class KernelpickUnquantizedHeadMethod(UnquantizedEmbeddingMethod):
+    apply = KernelpickUnquantizedLinearMethod.apply
+
+
+class KernelpickGateLinear(GateLinear):
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
+        logits: Tensor = _router_node(x, self.weight, not self.allow_cublas_router_gemm)
+        return (logits, None) if self.return_bias else logits

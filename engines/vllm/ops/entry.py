@@ -1,0 +1,10 @@
+"""The entry point of the layers' ops. It defines none where vLLM is absent."""
+
+from __future__ import annotations
+
+from kernelpick.core.spec.needs import is_installed
+from kernelpick.engines.vllm.ops import dense, experts, gdn
+
+OPS = (dense.LINEAR, dense.ROUTER, experts.OP, gdn.OP)
+if is_installed("vllm"):
+    LINEAR, ROUTER, EXPERTS, GDN = OPS
