@@ -1,4 +1,4 @@
-"""Writes `configs/shipped/`: the description of each built-in op and of vLLM's layers, its compiled defaults and its winners.
+"""Writes `configs/shipped/`: the built-in ops and those for vLLM, with their compiled defaults and their winners.
 
     python scripts/ship.py [--db TUNED.db]
 
