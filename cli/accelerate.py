@@ -12,6 +12,7 @@ import typer
 
 from kernelpick.cli import compare
 from kernelpick.cli.common import (
+    Channel,
     Db,
     Devices,
     Json,
@@ -49,6 +50,7 @@ def accelerate(
     engine_args: compare.EngineArgs = None,
     logs: compare.Logs = None,
     devices: Devices = None,
+    channel: Channel = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -60,7 +62,8 @@ def accelerate(
     from kernelpick.store import Store
 
     folder = compare.log_folder(logs)
-    with Store(database(db)), compare.interruptible(_RESUMES):  # A bad database shows before the engine's start.
+    # A bad database or channel shows before the engine's start.
+    with Store(database(db), channel=channel), compare.interruptible(_RESUMES):
         stock = compare.measure("stock", job, {}, folder)
     census = stock.description["census"]
     if not census["workloads"]:
@@ -72,7 +75,7 @@ def accelerate(
         )
         return
 
-    report = _tune(model, census["workloads"], budget_s, output, devices, db)
+    report = _tune(model, census["workloads"], budget_s, output, devices, db, channel)
     write_file(folder / "tuning.json", json.dumps(report.to_dict(), indent=2))
     switches = {"KERNELPICK_APPLY": compare.kinds_to_apply(), "KERNELPICK_SOURCE": str(output.absolute())}
     with compare.interruptible(_RESUMES):
@@ -105,11 +108,17 @@ def _check_ahead(output: Path, devices: str | None, db: str | None) -> None:
 
 
 def _tune(
-    model: str, workloads: list[dict[str, Any]], budget_s: float, output: Path, devices: str | None, db: str | None
+    model: str,
+    workloads: list[dict[str, Any]],
+    budget_s: float,
+    output: Path,
+    devices: str | None,
+    db: str | None,
+    channel: str | None,
 ) -> TuneReport:
     with tuning_progress(ray=None) as progress:
         from kernelpick.engines.comparison.campaign import campaign_for
-        from kernelpick.store import Store
+        from kernelpick.store.opening import open_store
         from kernelpick.tuner.campaign.definition import Campaign
         from kernelpick.tuner.executors.opening import open_fleet
         from kernelpick.tuner.workflows.tuning import run_campaign
@@ -117,7 +126,7 @@ def _tune(
         note(f"tuning {len(workloads)} families for up to {budget_s:g} s")
         with (
             open_fleet((), devices, None, Campaign.model_fields["timeout"].default) as fleet,
-            Store(database(db)) as store,
+            open_store(database(db), channel) as store,
         ):
             campaign = campaign_for(model, workloads, budget_s, fleet.machines[0].ops, fleet.machines[0].target)
             report = run_campaign(campaign, fleet, store, progress=progress)

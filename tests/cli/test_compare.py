@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.resolver import Resolver
+from kernelpick.store import Store
 from tests.support import toy_engine
 from tests.support.harness import ROOT, run, stored_trials
 
@@ -117,13 +118,16 @@ def test_a_bad_source_or_output_is_refused_before_any_start(tmp_path):
 def test_accelerate_tunes_the_engines_layers_and_resumes(tmp_path, db):
     output = tmp_path / "my winners.json"
     arguments = "-o", output, "--db", db, "--devices", "cpu", "--budget", "1m"
-    result = json.loads(finish(start("accelerate", *arguments, "--json", speedup=1.5))[0])
+    canary = {"KERNELPICK_CHANNEL": "canary"}
+    result = json.loads(finish(start("accelerate", *arguments, "--json", env=canary, speedup=1.5))[0])
+    with Store(db) as store:
+        assert store.channels() == {"stable": shipped().digest, "canary": Snapshot.from_file(output).digest}
     assert result["serve"] == f"KERNELPICK_APPLY=all KERNELPICK_SOURCE='{output}' toy"
     choice = Resolver(output).resolve("clamped_swiglu", target="cpu", tokens=4, **toy_engine.WORKLOAD["shape"])
     assert (choice.match, choice.evidence) == ("exact", "measured")
     assert stored_trials(db, "clamped_swiglu")
 
-    out = finish(start("accelerate", *arguments, "--logs", tmp_path))[0]
+    out = finish(start("accelerate", *arguments, "--logs", tmp_path, "--channel", "canary"))[0]
     assert out.endswith(
         "There is nothing to gain: no case is faster beyond its noise. Serve the model as you do now.\n"
     )
