@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
+import os
 from importlib.metadata import entry_points
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated
@@ -22,8 +23,9 @@ from kernelpick.cli.common import (
     require,
     write_file,
 )
+from kernelpick.cli.export_folder import ExportFolder
 from kernelpick.cli.snapshots import existing_store
-from kernelpick.core.endpoint import Endpoint, ServerError, check_token, is_url
+from kernelpick.core.endpoint import Endpoint, ServerError, check_token, is_url, without_secrets
 from kernelpick.core.errors import InputError, show
 from kernelpick.core.hardware.target import Target, parse_target
 from kernelpick.core.settings import Settings
@@ -80,8 +82,15 @@ def export(
     origin = _Origin(source, db, channel)
     details: dict[str, object]
     if kind in _USE:
-        files, notes = _engine_files(kind, None if target is None else parse_target(target), origin)
-        _write_folder(output, files)
+        device = None if target is None else parse_target(target)
+        files, notes = _engine_files(kind, device, origin)
+        folder = ExportFolder(output, [kind.value, device and device.name, origin.name])
+        if not files:
+            fix = "Import its files" + (" or tune vllm.triton_moe" if kind is Format.VLLM else "") + ", and publish"
+            problem = f"the live snapshot has nothing for {kind}{f' on {device}' if device else ''}. {fix}"
+            notes += (f"delete {output / name}, which is no longer live" for name in folder.earlier())
+            raise InputError("\n  ".join([problem, *notes]))
+        notes += (f"removed {name}, which is no longer live" for name in folder.write(files))
         notes.append(_USE[kind].format(output.absolute()))
         details, what = {"files": sorted(files), "notes": notes}, f"{len(files)} file{'s' * (len(files) > 1)}"
         if not as_json:
@@ -105,6 +114,12 @@ class _Origin:
 
     def __init__(self, source: str | None, db: str | None, channel: str | None) -> None:
         self.source, self._db, self._channel = source, db, channel
+
+    @property
+    def name(self) -> str:
+        """The same for all its channels."""
+        location = self.source or database(self._db)
+        return without_secrets(location) if "://" in location else os.path.realpath(location)
 
     def snapshot(self) -> Snapshot:
         if self.source:
@@ -151,26 +166,7 @@ def _engine_files(kind: Format, target: Target | None, origin: _Origin) -> tuple
                 raise ServerError(f"the server names a file outside the folder, {show(name)}. Nothing was written")
     else:
         files, notes = entry_points(group="kernelpick.exports")[kind].load()(origin.snapshot, origin.rows, target)
-    if not files:
-        fix = "Import its files" + (" or tune vllm.triton_moe" if kind is Format.VLLM else "") + ", and publish"
-        problem = f"the live snapshot has nothing for {kind}{f' on {target}' if target else ''}. {fix}"
-        raise InputError("\n  ".join([problem, *notes]))
     return files, notes
-
-
-def _write_folder(folder: Path, files: dict[str, str]) -> None:
-    """Files of other names that are there already stay."""
-    for name, text in files.items():
-        try:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            cause = (
-                "a file is in the way" if isinstance(error, FileExistsError | NotADirectoryError) else error.strerror
-            )
-            raise InputError(
-                f"cannot make the folder {(folder / name).parent}: {cause}. Name another with -o"
-            ) from None
-        write_file(folder / name, text)
 
 
 def import_files(
