@@ -23,6 +23,7 @@ from kernelpick.cli.common import (
     without_database,
 )
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.channels import STABLE
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ def _share(text: str | None) -> float | None:
 
 
 def _flag(channel: str) -> str:
-    return "" if channel == STABLE else f" --channel {channel}"
+    is_default = channel == STABLE and Settings.from_environment().channel in (None, STABLE)
+    return "" if is_default else f" --channel {channel}"
 
 
 def existing_store(db: str | None, channel: str | None = None) -> Store:
@@ -189,6 +191,7 @@ def publish(
     from kernelpick.store import Store
 
     with Store(database(db), channel=channel) as store:
+        store.live_digest()  # Refuses a mistyped channel, which a publish would start.
         digest = store.publish("published by hand", share).digest
     if as_json:
         print_json({"snapshot": digest})
@@ -221,13 +224,18 @@ def promote(
 ) -> None:
     """Move the winners, imports and overrides that are live in one channel to another."""
     share = _share(max_regression)
+    if not to:  # As from a script's unset variable.
+        raise InputError("the channel to promote to is empty. Name it, or leave it out for stable")
     with existing_store(db, to) as store:
         review = store.promote_channel(source, share)
     if as_json:
         print_json({"snapshot": review.diff.new, "channel": to, **review.to_dict()})
         return
     _print_review(review)
-    undo = "" if review.diff.old == review.diff.new else f". To undo this: kernelpick snapshot rollback{_flag(to)}"
+    only_overrides = not review.origins and review.old.overrides != review.new.overrides
+    steps = [f"snapshot rollback{_flag(to)}"] if review.diff.old != review.diff.new and not only_overrides else []
+    steps += (f"{o.kind} --undo {o.name}{_flag(to)}" for o in review.new.overrides if o not in review.old.overrides)
+    undo = f". To undo this: kernelpick {'; kernelpick '.join(steps)}" if steps else ""
     print(f"snapshot {review.diff.new} is live in {to}{undo}")
 
 

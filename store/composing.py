@@ -24,7 +24,8 @@ from kernelpick.core.snapshot.document import (
 from kernelpick.core.snapshot.imported.compose import compose
 from kernelpick.core.snapshot.overrides import Override
 from kernelpick.core.snapshot.overriding import overridden_rows, without_forbidden
-from kernelpick.core.snapshot.winners import Promotion
+from kernelpick.core.snapshot.trial import UNSAFE, Trial
+from kernelpick.core.snapshot.winners import Promotion, Subject
 from kernelpick.core.spec.imported import OPS as IMPORTED_OPS
 from kernelpick.core.values import canonical_json
 from kernelpick.store import documents, imports, records, standing, tables
@@ -106,15 +107,27 @@ class _Composer:
         return len(found)
 
     def _promotions(self, first: int, last: int) -> list[Promotion]:
-        tuned = [*standing.promotions(self._connection, self._view, MEMBER.place.between(first, last)).values()]
-        tuned += (promotion for place, promotion in self._shipped if first <= place <= last)
-        trials = functools.partial(records.trials, self._connection)
+        tuned = [*standing.promotions(self._connection, self._view, MEMBER.place.between(first, last)).items()]
+        tuned += (("", promotion) for place, promotion in self._shipped if first <= place <= last)
         rows = imports.load(self._connection, self._view, TABLE.place.between(first, last))
         promotions = compose(overridden_rows(rows, self._overrides))[1]
-        for each in tuned:
-            spec = self._ops.get(each.subject.op)
+        for uid, each in tuned:
+            spec, trials = self._ops.get(each.subject.op), functools.partial(self._trials_behind, uid)
             promotions += without_forbidden(each, spec, self._overrides, trials) if spec else [each]
         return promotions
+
+    def _trials_behind(self, uid: str, subject: Subject) -> list[Trial]:
+        """What was known when the promotion was made; for a shipped one, what the view's channels have measured.
+
+        Other trials count only against a candidate, or a forbid would serve winners that are held or another channel's.
+        """
+        trial = tables.trials.c
+        if uid:
+            known = trial.created_at <= sa.select(tables.promotions.c.created_at).filter_by(uid=uid).scalar_subquery()
+        else:
+            run = tables.campaigns.c
+            known = trial.campaign_id.in_(sa.select(run.id).where(run.channel.in_(self._view.channels)))
+        return records.trials(self._connection, subject, known | trial.status.in_(UNSAFE))
 
     def _leaf(self, count: int, parts: Mapping[str, Mapping[str, Any]]) -> Leaf:
         texts = {name: canonical_json(part) for name, part in parts.items()}

@@ -158,6 +158,10 @@ class Shelf:
         snapshot.pieces = pieces
         return snapshot
 
+    def ops(self, connection: sa.Connection, listed: Manifest, new: Mapping[str, bytes]) -> dict[str, OpSpec]:
+        described = json.loads(self.fetch(connection, {"": listed.ops}, new)[""].text)
+        return {name: OpSpec.from_dict(each) for name, each in described.items()}
+
     def fetch(
         self, connection: sa.Connection, wanted: Mapping[str, str], new: Mapping[str, bytes]
     ) -> dict[str, _Piece]:

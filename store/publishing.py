@@ -72,7 +72,7 @@ class Publisher:
         result = self.review(draft, offered)
         if max_regression is not None:
             result.require(max_regression)
-        if not offered or (self._channel != STABLE and draft.digest == result.diff.old):
+        if draft.digest == result.diff.old and (not offered or self._channel != STABLE):
             return result
         entry, first = (
             self._enter("promote", f"from {source}", self.start().id),

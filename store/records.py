@@ -56,8 +56,8 @@ def builds(connection: sa.Connection, subject: Subject) -> list[Build]:
     return [rows.build_from(row) for row in connection.execute(query).mappings()]
 
 
-def trials(connection: sa.Connection, subject: Subject) -> list[Trial]:
-    query = sa.select(tables.trials).join(tables.subjects).filter_by(**rows.subject_row(subject))
+def trials(connection: sa.Connection, subject: Subject, *where: sa.ColumnElement[bool]) -> list[Trial]:
+    query = sa.select(tables.trials).join(tables.subjects).filter_by(**rows.subject_row(subject)).where(*where)
     return [rows.trial_from(row) for row in connection.execute(query.order_by(tables.trials.c.id)).mappings()]
 
 

@@ -14,7 +14,7 @@ from kernelpick.core.errors import KernelpickError
 from kernelpick.core.lookup.diff import Diff, describe, diff
 from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.store import documents, records, standing, tables
-from kernelpick.store.documents import Composition, Shelf
+from kernelpick.store.documents import Composition, Manifest, Shelf
 from kernelpick.store.members import IMPORTS, PROMOTIONS, Member
 
 TOOK_ALONG = "this publish took along what was held"
@@ -27,7 +27,7 @@ class GateError(KernelpickError):
 
 @dataclass(frozen=True)
 class Review:
-    """`origins` name the campaigns and imports. `old` and `new` hold only the parts that differ."""
+    """`origins` name the campaigns and imports. `old` and `new` may lack the parts that are the same."""
 
     diff: Diff
     origins: Sequence[str]
@@ -71,6 +71,14 @@ class Review:
             ):
                 span = f"tokens {ranges[0].low} to {ranges[-1].high}"
                 yield f"{describe(subject)}: cannot be compared at {span}, since only one side has imported entries"
+        # A diff only notes an edited variant, though its winners go stale in the families that were not tuned again.
+        for subject in sorted((s for s in before if before[s] == tuned.get(s)), key=describe):
+            if (was := self.old.ops.get(subject.op)) and was.tunes:
+                for winner in before[subject].winners:
+                    made = winner.candidate.variant, winner.source
+                    if was.is_current(*made) and not ops[subject.op].is_current(*made):
+                        span = f"tokens {winner.low} to {winner.high}"
+                        yield f"{describe(subject)}: cannot be compared at {span}, since {made[0]} was edited"
         for override in set(self.old.overrides) ^ set(self.new.overrides):
             yield f"{override}: an override cannot be compared"
 
@@ -78,7 +86,8 @@ class Review:
 def review(connection: sa.Connection, shelf: Shelf, live: str, draft: Composition, changed: Sequence[Member]) -> Review:
     same: set[str] = set()
     if base := documents.manifest(connection, live):
-        same = {name for name, _ in base.parts.items() & draft.manifest.parts.items() if "/" in name}
+        if base.ops == draft.manifest.ops or not _edits_a_variant(connection, shelf, base, draft):
+            same = {name for name, _ in base.parts.items() & draft.manifest.parts.items() if "/" in name}
         old = shelf.assemble(connection, Composition(live, base), same)
     else:
         old = shelf.load(connection, live) or shipped()
@@ -86,6 +95,16 @@ def review(connection: sa.Connection, shelf: Shelf, live: str, draft: Compositio
     trials = functools.partial(records.trials, connection)
     promotions = functools.partial(standing.every_promotion, connection)
     return Review(diff(old, new, trials, promotions), origins(connection, changed), old, new)
+
+
+def _edits_a_variant(connection: sa.Connection, shelf: Shelf, base: Manifest, draft: Composition) -> bool:
+    was, now = (shelf.ops(connection, manifest, draft.pieces) for manifest in (base, draft.manifest))
+    return any(
+        not now[name].is_current(variant.name, variant.source)
+        for name, spec in was.items()
+        if spec.tunes and name in now
+        for variant in spec.variants.values()
+    )
 
 
 def origins(connection: sa.Connection, changed: Sequence[Member], but: Collection[str] = ()) -> list[str]:

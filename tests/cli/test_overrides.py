@@ -45,6 +45,46 @@ def test_a_forbidden_winner_gives_way_to_the_next_best_that_passed_and_then_to_t
     assert run_json("forbid", "--undo", first, "--db", any_db)["snapshot"] == before
 
 
+def test_a_forbid_serves_no_winner_that_is_held_or_another_channels(any_db):
+    tune(any_db, {128: 5.0, 256: 6.0})
+    tune(any_db, {64: 1.0, 128: 5.0, 256: 6.0}, "canary")
+    override("forbid", any_db, *FAMILY, "tokens=8")
+    assert [block(any_db), block(any_db, "canary")] == [256, 64]
+    tune(any_db, {64: 1.0, 256: None}, publish=False)
+    override("forbid", any_db, *FAMILY, "--variant", "plain")
+    assert block(any_db) is None
+
+
+def test_a_promoted_override_is_undone_as_the_promotion_says(db, monkeypatch):
+    tune(db, {128: 5.0, 256: 6.0})
+    run("snapshot", "start", "canary", "--db", db)
+    monkeypatch.setenv("KERNELPICK_CHANNEL", "canary")
+    override("forbid", db, *FAMILY, "tokens=8")
+    said = run("snapshot", "promote", "canary", "--db", db).stdout
+    assert block(db) == 256
+    run(*said.partition("To undo this: kernelpick")[2].split(), "--db", db)
+    assert block(db) == 128
+
+
+def test_an_export_removes_only_its_own_files_that_are_no_longer_live(db, tmp_path):
+    out, names = tmp_path / "out", [f"E={experts},N=768,device_name=NVIDIA_H200.json" for experts in (8, 16, 32, 64)]
+    kept, withdrawn, edited, foreign = names
+
+    def export(origin, **options):
+        return run("export", "--format", "vllm", "-o", out, "--db", origin, **options).stderr
+
+    for name, origin in zip(names, (db, db, db, tmp_path / "other.db"), strict=True):
+        run("import", write(tmp_path / name, json.dumps(tiles(1))), "--db", origin)
+        export(origin)
+    write(out / edited, "{}")
+    run("snapshot", "rollback", "--db", db)
+    run("snapshot", "rollback", "--db", db)
+    assert f"removed {withdrawn}" in export(db)
+    assert {path.name for path in out.glob("*.json")} == {kept, edited, foreign}
+    run("snapshot", "rollback", "--db", db)
+    assert f"delete {out / kept}" in export(db, status=2)
+
+
 def test_overrides_outlast_tunes_imports_and_rollbacks_and_travel(db, tmp_path):
     tune(db, {128: 5.0, 256: 6.0})
     override("forbid", db, *FAMILY, "tokens=8")

@@ -22,7 +22,7 @@ from tests.support.in_process import run, run_json
 from tests.support.mock_server import eventually
 from tests.support.postgres import any_db  # noqa: F401
 from tests.support.rollout import block, tune
-from tests.support.toy import begin, candidate, promotion, subject, winner
+from tests.support.toy import ROWS, begin, candidate, promotion, snapshot, subject, winner, with_variant
 
 
 def test_a_channel_is_stable_with_its_own_changes_laid_over_it(any_db):
@@ -62,6 +62,7 @@ def test_each_channel_rolls_back_its_own(any_db):
 def test_a_promotion_may_go_by_way_of_a_third_channel(db):
     tune(db, {128: 5.0}, "canary")
     assert "Valid: canary, stable" in run("snapshot", "promote", "canary", "staging", "--db", db, status=2).stderr
+    assert "is empty" in run("snapshot", "promote", "canary", "", "--db", db, status=2).stderr
     run("snapshot", "start", "staging", "--db", db)
     run("snapshot", "promote", "canary", "staging", "--db", db)
     assert [block(db, name) for name in ("canary", "staging", "stable")] == [128, 128, None]
@@ -72,7 +73,15 @@ def test_a_promotion_may_go_by_way_of_a_third_channel(db):
 
 def test_an_unknown_channel_is_refused_with_the_known_ones(db):
     tune(db, {128: 5.0}, "canary")
-    for command in ("snapshot list", "snapshot diff", "snapshot rollback", "snapshot pending", "report", "ops"):
+    for command in (
+        "snapshot list",
+        "snapshot diff",
+        "snapshot rollback",
+        "snapshot pending",
+        "snapshot publish",
+        "report",
+        "ops",
+    ):
         said = run(*command.split(), "--channel", "canry", "--db", db, status=2).stderr
         assert "Did you mean 'canary'? Valid: canary, stable" in said
         assert "bad channel" in run(*command.split(), "--channel", "../x", "--db", db, status=2).stderr
@@ -119,6 +128,31 @@ def test_a_gate_names_the_sizes_that_are_slower_or_cannot_be_compared(any_db, tm
         assert "such as 2%" in run("snapshot", "publish", *gate, bad, status=2).stderr
     run("snapshot", "promote", "canary", *gate, "11%")
     assert [block(any_db), block(any_db, hidden=2048)] == [256, None]
+
+
+@pytest.mark.parametrize("most", [1, places.MAX_PLACES])
+def test_a_gate_names_the_winners_that_an_edited_variant_leaves_stale(db, monkeypatch, most):
+    monkeypatch.setattr(places, "MAX_PLACES", most)
+    for module in ("composing", "documents", "history", "standing"):
+        monkeypatch.setattr(f"kernelpick.store.{module}.shipped", lambda: Snapshot(()))
+    tune(db, {128: 5.0})
+    tune(db, {128: 5.0}, hidden=2048)
+    with Store(db, channel="canary") as store:
+        begin(store, with_variant(ROWS, source="rows-2"))
+        store.publish("an edit")
+    said = run("snapshot", "promote", "canary", "--max-regression", "5%", "--db", db, status=1).stderr
+    assert said.count("cannot be compared at tokens 1 to 8, since rows was edited") == 2
+
+
+def test_a_promotion_brings_the_shipped_winners_that_were_tried_in_the_channel(db, monkeypatch):
+    run("snapshot", "start", "canary", "--db", db)
+    upgraded = snapshot(promotion("mi355x", winner(1, 8)))
+    for module in ("composing", "documents", "history", "standing"):
+        monkeypatch.setattr(f"kernelpick.store.{module}.shipped", lambda: upgraded)
+    run("snapshot", "publish", "--channel", "canary", "--db", db)
+    assert [block(db), block(db, "canary")] == [None, 128]
+    assert run_json("snapshot", "promote", "canary", "--db", db)["snapshot"] == upgraded.digest
+    assert [block(db), block(db, "canary")] == [128, 128]
 
 
 def test_prune_keeps_what_is_needed_and_a_rollback_still_goes_further(any_db):
