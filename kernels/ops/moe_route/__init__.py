@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelpick.core.spec.op import Default
+from kernelpick.core.spec.op import Default, VariantSpec
 from kernelpick.kernels.authoring.arguments import FLOAT_NAMES
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.launch import empty
@@ -68,6 +69,13 @@ def _reference(logits: Tensor, ids: Tensor, **_: Any) -> dict[str, Tensor]:
     return {**routed, **moe_sort.OP.reference(topk_ids=routed["ids"], experts=logits.shape[1])}
 
 
+class _Eager(Variant):
+    """Its source reaches the table of `softmax_topk`'s variants, and so passes for a Triton kernel's."""
+
+    def describe(self) -> VariantSpec:
+        return replace(super().describe(), compiles=False)
+
+
 OP = Op(
     name="moe_route",
     summary="gpt-oss's routing and the sorting after it: softmax_topk and moe_sort, in one launch for a few tokens.",
@@ -91,7 +99,7 @@ OP = Op(
             search=_SORT.search,
             replayable=True,
         ),
-        Variant("torch", _torch),
+        _Eager("torch", _torch),
     ],
     defaults=[
         Default("one_launch", {}, "experts <= 256 and top_k <= 8"),
