@@ -170,8 +170,7 @@ def main() -> None:
     goals.at_least("layers of experts taken", taken, LAYERS)
     goals.at_most("the plugin's difference, over compare's limit", gaps["plugin"][1], 1)
     if "marlin" in gaps:
-        # The quarter allows for sampling: each mean rests on the few tokens whose experts flipped.
-        goals.at_most("the plugin's difference, over Marlin's", gaps["plugin"][0] / gaps["marlin"][0], 1.25)
+        goals.at_most("the plugin's difference, over Marlin's", gaps["plugin"][0] / gaps["marlin"][0], 1)
     goals.at_least("the planted fault's difference, over compare's limit", gaps["wrong"][1], 1)
     goals.at_least("the difference after loading other weights, over compare's limit", other[1], 1)
     goals.at_most("the difference after loading the first weights again", again[0], 0)

@@ -318,7 +318,8 @@ def check_trouble_costs_one_warning(folder):
         with mock.patch("vllm.__version__", version or f"{setting()['release']}.0"), plugged_in(source, apply) as lines:
             plugin.register()  # As a child process does.
             assert not census_of(model)["taken"]
-        warnings = [line for line in lines if line.startswith("WARNING")]
+        # Seconds later, a worker also says that it cannot report its usage.
+        warnings = [line for line in lines if line.startswith("WARNING") and "still using" not in line]
         assert len(warnings) == 1 and said in warnings[0], warnings
 
     broken = mock.patch.dict(dense.LINEAR.runs, torch=mock.Mock(side_effect=RuntimeError("will not compile")))
@@ -342,7 +343,7 @@ def check_a_hook_that_did_not_take_effect_is_reported(folder):
         attention.o_proj(torch.ones(1, 256).bfloat16())
         built.compute_logits(torch.ones(1, 128).bfloat16())
     assert any("left 2 x experts: the plugin's quantisation method was not" in line for line in lines)
-    assert ["2 x router" in line for line in lines if line.startswith("WARNING")] == [True]
+    assert ["2 x router" in line for line in lines if line.startswith("WARNING")] == [True], lines
 
 
 def check_the_compile_caches_key_follows_the_layers_taken(folder):

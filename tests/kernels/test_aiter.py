@@ -216,7 +216,12 @@ def test_doctor_and_selftest_leave_them_out_on_amd():
     assert "gemm's aiter, router_projection's aiter (no aiter.tuned_gemm)" in note.problem
     assert "kimi" not in note.problem
     shape = gemm.OP.spec.shape(gemm.OP.examples[0])
-    assert {c.variant for c in selftest.sample_candidates(gemm.OP.spec, shape, AMD, 1)} == {"matrix_unit", "torch"}
+    assert {c.variant for c in selftest.sample_candidates(gemm.OP.spec, shape, AMD, 1)} == {
+        "wave_rows",
+        "wave_slices",
+        "matrix_unit",
+        "torch",
+    }
 
 
 @pytest.mark.gpu

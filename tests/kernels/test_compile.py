@@ -57,7 +57,8 @@ def test_unpacked_experts_stay_in_registers_on_hopper(block_m):
     with screener(target) as tools:
         assembly = tools.assembly(spec.name, candidate, [shape])
     loops = [body for _, body in re.findall(r"(?s)(LBB\d+):(?=(.*?BRA \1\b))", assembly) if "MMA" in body]
-    assert loops and not any("STS" in body.replace("LDGSTS", "") for body in loops)
+    # Triton 3.9 passes a tall tile's scales through it, in one store. The weights would take six or more.
+    assert loops and max(body.replace("LDGSTS", "").count("STS") for body in loops) <= 1
 
 
 def test_the_one_token_router_on_gfx950(monkeypatch):

@@ -12,7 +12,7 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.engines.vllm import plugin
 from kernelpick.engines.vllm.ops.entry import OPS
-from kernelpick.kernels.runtime import hardware
+from kernelpick.kernels.runtime import dispatch, hardware
 
 SPECS = {op.name: op.spec for op in OPS}
 OURS = {"vllm.linear": "torch", "vllm.router": "torch", "vllm.mxfp4_experts": "stages", "vllm.gdn_decode": "state_rows"}
@@ -53,6 +53,8 @@ def plugged_in(source, apply="all", **variables):
                 plugin.register()
                 yield lines
             finally:
-                hooks.install(())
                 for logger in loggers:
                     logger.removeHandler(handler)
+                if hooks._worker.takeover:
+                    dispatch.current().embedding().resolver.close()
+                hooks.install(())

@@ -5,7 +5,6 @@ import pytest
 from kernelpick.core import InputError
 from kernelpick.core.hardware.target import CPU
 from kernelpick.core.snapshot.document import shipped
-from kernelpick.kernels.registry import builtin_ops
 from kernelpick.tuner.campaign.definition import MAX_SIZES, MAX_WORKLOADS, Campaign, Workload, parse_duration
 from kernelpick.tuner.campaign.limits import MAX_BYTES
 from kernelpick.tuner.campaign.plan import plan_families
@@ -81,9 +80,8 @@ def test_a_workload_takes_the_spelling_of_its_op():
 def test_the_shipped_campaigns_plan_by_name():
     names = [file.name for file in resources.files("kernelpick.configs").joinpath("campaigns").iterdir()]
     assert "quickstart.yaml" in names
-    specs = {name: op.spec for name, op in builtin_ops().items()}
     for name in names:
-        assert plan_families(Campaign.from_file(name.removesuffix(".yaml")), specs, CPU)
+        assert plan_families(Campaign.from_file(name.removesuffix(".yaml")), shipped().ops, CPU)
 
 
 def test_workloads_of_one_family_are_merged(read):
