@@ -59,7 +59,7 @@ class _Composer:
         ops = json.loads(canonical_json({name: spec.to_dict() for name, spec in self._ops.items()}))
         ops_hash, dirty = self._add(canonical_json(ops)), self._places_of(changed)
         if base and base.ops != ops_hash:
-            before = json.loads(shelf.fetch(self._connection, {"": base.ops}, {})[""].text)
+            before = shelf.described(self._connection, base, {})
             for name in (ops.keys() | before.keys()) - IMPORTED_OPS.keys():
                 dirty |= self._places_of_op(name) if ops.get(name) != before.get(name) else set()
         # An uncut document has its overrides in its only leaf.

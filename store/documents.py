@@ -149,7 +149,7 @@ class Shelf:
         """`without` names the parts to leave out."""
         parts = draft.manifest.parts
         wanted = {"": draft.manifest.ops} | {name: hash_ for name, hash_ in parts.items() if name not in without}
-        pieces = self.fetch(connection, wanted, draft.pieces)
+        pieces = self._fetch(connection, wanted, draft.pieces)
         with collector_paused():
             read = {name: pieces[name].part if name in pieces else hash_ for name, hash_ in parts.items()}
             ops = map(OpSpec.from_dict, json.loads(pieces[""].text).values())
@@ -158,11 +158,14 @@ class Shelf:
         snapshot.pieces = pieces
         return snapshot
 
-    def ops(self, connection: sa.Connection, listed: Manifest, new: Mapping[str, bytes]) -> dict[str, OpSpec]:
-        described = json.loads(self.fetch(connection, {"": listed.ops}, new)[""].text)
-        return {name: OpSpec.from_dict(each) for name, each in described.items()}
+    def described(self, connection: sa.Connection, listed: Manifest, new: Mapping[str, bytes]) -> dict[str, Any]:
+        """The ops' descriptions as they are stored, by name."""
+        return dict(json.loads(self._fetch(connection, {"": listed.ops}, new)[""].text))
 
-    def fetch(
+    def ops(self, connection: sa.Connection, listed: Manifest, new: Mapping[str, bytes]) -> dict[str, OpSpec]:
+        return {name: OpSpec.from_dict(each) for name, each in self.described(connection, listed, new).items()}
+
+    def _fetch(
         self, connection: sa.Connection, wanted: Mapping[str, str], new: Mapping[str, bytes]
     ) -> dict[str, _Piece]:
         found = {name: piece for name, hash_ in wanted.items() if (piece := self._pieces.get((name, hash_)))}
