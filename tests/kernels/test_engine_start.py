@@ -13,7 +13,7 @@ from kernelpick.core import InputError
 from kernelpick.kernels.ops import gemm
 from kernelpick.resolver import Resolver
 from tests.kernels.test_torch_compile import block
-from tests.resolver.test_resolver_updates import gemm_snapshot, totals
+from tests.support.following import gemm_snapshot, totals
 from tests.support.kernel_checks import compilations
 from tests.support.mock_server import mock_server
 

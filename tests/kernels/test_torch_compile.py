@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from kernelpick import kernels
 from kernelpick.kernels.ops import gemm
 from kernelpick.resolver import Resolver
-from tests.resolver.test_resolver_updates import gemm_snapshot
+from tests.support.following import gemm_snapshot
 
 
 def block(device):
