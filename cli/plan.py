@@ -12,6 +12,7 @@ import typer
 
 from kernelpick.cli.common import Json, console, note, print_json, table, write_file
 from kernelpick.core.errors import InputError, show, unknown
+from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.values import spell
 
 _MAX_RANKS = 4096
@@ -21,7 +22,8 @@ def plan(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...", help="A model's config.json or its folder, AITER's untuned lists, or TunableOp's files."
+            metavar="FILE...",
+            help="A model's config.json or its folder, AITER's logs or untuned lists, or TunableOp's files.",
         ),
     ],
     output: Annotated[
@@ -30,7 +32,14 @@ def plan(
     tp: Annotated[int, typer.Option(min=1, max=_MAX_RANKS, help="The ranks of tensor parallelism.")] = 1,
     ep: Annotated[int, typer.Option(min=1, max=_MAX_RANKS, help="The ranks that the experts are dealt out to.")] = 1,
     engine: Annotated[
-        str | None, typer.Option(help="vllm: plan only vLLM's own kernel, for bf16 and block-FP8 experts.")
+        str | None,
+        typer.Option(
+            help="vllm: plan only vLLM's own kernel, for bf16 and block-FP8 experts. "
+            "aiter: plan AITER's own kernels, from its logs, its untuned lists or a config."
+        ),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="With --engine aiter: the GPU that will serve, as in mi355x.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16 or fp16, in place of the config's.")] = None,
     dequantized: Annotated[
@@ -44,12 +53,14 @@ def plan(
 ) -> None:
     """Write a campaign for a model. It also takes the shapes that AITER or TunableOp recorded, and needs no GPU."""
     from kernelpick.engines.files import plan_files, source_file
-    from kernelpick.engines.planner.options import DTYPES, MAX_TOKENS, Options
+    from kernelpick.engines.planner.options import DTYPES, ENGINES, MAX_TOKENS, Options
 
     dtype, engine = dtype and DTYPES.get(dtype.lower(), dtype.lower()), engine and engine.lower()
-    for name, value, valid in (("--dtype", dtype, ("bf16", "fp16")), ("--engine", engine, ("vllm",))):
+    for name, value, valid in (("--dtype", dtype, ("bf16", "fp16")), ("--engine", engine, ENGINES)):
         if value is not None and value not in valid:
             raise InputError(unknown(name, value, valid))
+    if target is not None and engine != "aiter":
+        raise InputError("--target is for --engine aiter. Any other campaign suits every GPU, so leave it out")
     for file in files:
         if not os.path.exists(file):  # noqa: PTH110 - Path's can raise.
             raise InputError(f"cannot read {file}: no such file. For a model on a hub, download its config.json first")
@@ -57,7 +68,8 @@ def plan(
             if output and output.samefile(source_file(file)):
                 raise InputError(f"-o {output} would overwrite an input; name another file")
     limit = max_tokens or MAX_TOKENS
-    result = plan_files(files, Options(tp, ep, dtype, dequantized, _sizes(tokens, limit), limit, engine))
+    device = None if target is None else parse_target(target)
+    result = plan_files(files, Options(tp, ep, dtype, dequantized, _sizes(tokens, limit), limit, engine, device))
     text = result.to_yaml()
     if output:
         write_file(output, text)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.spec import imported
 from kernelpick.core.spec.fields import check_fields
 from kernelpick.core.spec.rules import parse_rule
 from kernelpick.core.values import Value, Values
 from kernelpick.engines.vllm.triton_moe import fields as vllm
 from kernelpick.tuner.campaign.limits import MAX_BYTES, MAX_NAME, MAX_NODES, MAX_SIZES, MAX_WORKLOADS
 
-_SECONDS_PER_SIZE = 3
-_SECONDS_PER_VLLM_SIZE = 10
+_SECONDS_PER_SIZE = {None: 3, "vllm": 10, "aiter": 30}
 _MAX_MINUTES = 24 * 60
 
 
@@ -49,13 +49,16 @@ class Draft:
         self._engine = engine
         self._ops = {name: (spec.fields, spec.requires) for name, spec in shipped().ops.items()}
         self._ops[vllm.NAME] = (vllm.FIELDS, vllm.REQUIRES)
+        if engine == "aiter":
+            tables = {name: op for name, op in imported.OPS.items() if name.startswith("aiter.")}
+            self._ops |= {f"{name}_kernels": (op.fields, "True") for name, op in tables.items()}
         self.families: dict[tuple[str, Values], DraftFamily] = {}
         self.skipped: dict[str, dict[str, None]] = {}
         self.assumed: dict[str, None] = {}
 
     def key(self, call: ModelCall) -> tuple[str, Values]:
         """One spelling for the call's family. Raises `InputError` for one that the op does not take."""
-        if self._engine and call.op != vllm.NAME:
+        if self._engine == "vllm" and call.op != vllm.NAME:
             raise InputError("vLLM reads no winners for these. To call kernelpick's own ops, plan without --engine")
         fields, requires = self._ops[call.op]
         try:
@@ -92,7 +95,7 @@ class Draft:
     @property
     def budget(self) -> str:
         sizes = sum(len(family.calls) for family in self.families.values())
-        seconds = sizes * (_SECONDS_PER_VLLM_SIZE if self._engine else _SECONDS_PER_SIZE)
+        seconds = sizes * _SECONDS_PER_SIZE[self._engine]
         return f"{min(_MAX_MINUTES, -(seconds // -60))}m"
 
     def to_yaml(self, name: str, remarks: Iterable[str]) -> str:

@@ -36,7 +36,7 @@ class Rank:
     def linear(self, part: str, calls: int, n: int, k: int, *modules: str, bias: bool = False) -> None:
         """`modules` are the paths that checkpoints give it in a layer. With none, it is never quantised."""
         methods = self.quantization.by_layer(*modules) if modules and not self.options.dequantized else [None]
-        if all(methods) and not self.options.engine:
+        if all(methods) and self.options.engine != "vllm":
             self.draft.skip(part, f"the weights are {methods[0]}, and gemm takes bf16 or fp16. See --dequantized")
         else:
             self.add(part, "gemm", calls, n=n, k=k, dtype=self.dtype, bias=bias)
