@@ -1,0 +1,36 @@
+"""Puts the stand-ins in place as AITER's modules are imported. A process that imports none pays nothing."""
+
+import importlib
+import importlib.machinery
+import sys
+from pathlib import Path
+
+# For each module, what is called with it once it has run.
+AFTER = {"aiter.jit.core": "stand_in_machine.install"}
+# It fills a cache with every FlyDSL GEMM's name, for 7 s. AITER parses a name that is not there, to the same end.
+PREFILL = {"aiter.ops.flydsl.gemm_kernels": "\n_register_all_configs()\n"}
+
+
+class Loader(importlib.machinery.SourceFileLoader):
+    def get_code(self, name):
+        if name in PREFILL:
+            return compile(Path(self.path).read_text().replace(PREFILL[name], "\n"), self.path, "exec")
+        return super().get_code(name)
+
+    def exec_module(self, module):
+        super().exec_module(module)
+        if self.name in AFTER:
+            home, _, function = AFTER[self.name].rpartition(".")
+            getattr(importlib.import_module(home), function)(module)
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name in AFTER | PREFILL and (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+            spec.loader = Loader(name, spec.origin)
+            return spec
+        return None
+
+
+sys.meta_path.insert(0, Finder)
