@@ -74,8 +74,8 @@ def _print_family(family: FamilyResult, several: bool) -> None:
             print(baseline.note)
     if left:
         print(f"tokens {', '.join(map(str, left))}: {OUT_OF_BUDGET}")
-    if family.checked_against == "default":
-        print("checked against the default config's output, not a reference: a fault that they share would pass")
+    if judge := {"default": "the default config", "stock": "the stock launch"}.get(family.checked_against):
+        print(f"checked against {judge}'s output, not a reference: a fault that they share would pass")
     if len(family.ranges) > 1:
         print("ranges, with the parameters that differ:", *_ranges(family.ranges), sep="\n  ")
     for cause, failure in family.failures.items():

@@ -23,6 +23,10 @@ class UnknownOpError(InputError):
     """No op has this name."""
 
 
+class LeftAloneError(KernelpickError):
+    """From an op's inputs or reference: this shape cannot be judged. It is no failure, and spoils no device."""
+
+
 def show(value: object) -> str:
     """A user's value for a message: quoted, and cut short if it is large."""
     if isinstance(value, int) and value.bit_length() > 128:

@@ -15,6 +15,7 @@ from typing import Any
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.spec.op import ENTRY_POINTS
+from kernelpick.core.usage.recordings import is_recording
 from kernelpick.kernels import ops
 from kernelpick.kernels.authoring.op import Op
 from kernelpick.kernels.runtime.references import reference_of
@@ -34,16 +35,15 @@ def builtin_ops() -> dict[str, Op]:
 
 
 def find_ops(modules: Sequence[str] = ()) -> dict[str, Op]:
-    """Every op by name. `modules` are import names or paths of Python files."""
+    """Every op by name. `modules` are import names or paths of Python files, and recordings of their kernels."""
     found = builtin_ops()
+    recordings = [Path(name) for name in modules if is_recording(name)]
+    modules = [name for name in modules if not is_recording(name)]
     installed = [entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
     for name in (*installed, *modules):
-        try:
-            module = _import(name)
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code may raise anything.
-            raise InputError(f"cannot load ops from {name}: {type(error).__name__}: {error}") from None
+        module = load_module(name)
         # An installed module may define none, where the package that its op needs is absent.
-        if not (defined := _ops_in(module)) and name in modules:
+        if not (defined := _ops_in(module)) and name in modules and not recordings:
             raise InputError(
                 f"{name} defines no op; assign a kernelpick.kernels.Op to a name at its top level, "
                 "or decorate a function there with kernelpick.engines.tunable"
@@ -51,7 +51,17 @@ def find_ops(modules: Sequence[str] = ()) -> dict[str, Op]:
         for op in defined:
             if found.setdefault(op.name, op) is not op:
                 raise InputError(f"{name} defines the op {op.name!r}, which exists already; choose another name")
+    if recordings:
+        (reader,) = importlib.metadata.entry_points(group="kernelpick.recordings")
+        found |= reader.load()(recordings, modules)
     return found
+
+
+def load_module(name: str) -> ModuleType:
+    try:
+        return _import(name)
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code may raise anything.
+        raise InputError(f"cannot load ops from {name}: {type(error).__name__}: {error}") from None
 
 
 def _ops_in(module: ModuleType) -> list[Op]:

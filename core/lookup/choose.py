@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -33,6 +34,7 @@ class _Offer(NamedTuple):
     own: bool
     distance: float
     stale: list[str]
+    in_bucket: bool
 
 
 def lookup(
@@ -46,16 +48,16 @@ def lookup(
 ) -> Choice:
     """The choice for a shape. With `notes`, appends to it why each other winner and default did not apply.
 
-    Winners are tried in this order: the target's own before a sibling's, one whose range holds the size
-    before one that must be stretched, a current one before a stale one, and of those the nearest older toolchain's.
-    Then come the op's defaults.
+    Winners are tried in this order: the target's own before a sibling's, the nearest bucket's, one whose range holds
+    the size before one that must be stretched, a current one before a stale one, and of those the nearest older
+    toolchain's. Then come the op's defaults.
     A `strict` lookup takes no stale winner. An incumbent gives way to none that is stale, borrowed or stretched.
     An imported op answers as its engine would, and borrows nothing more. An operator's overrides come before all this.
     """
     if target.arch in snapshot.omitted:
         raise InputError(f"this snapshot was fetched for another target and has no {target.arch} part. Fetch it whole")
     shape = spec.shape(given)
-    family = family_of(shape)
+    family = spec.bucketed(family_of(shape))
     overrides = [each for each in snapshot.overrides if each.reaches(spec.name, family, target)]
     if spec.rule == "table":
         if notes is not None:
@@ -81,13 +83,13 @@ def _ranked(
     strict: bool,
     bar: Bar,
 ) -> Choice:
-    tokens, family, needs_proof = shape["tokens"], family_of(shape), spec.rule == "proven"
+    tokens, family, needs_proof = shape["tokens"], spec.bucketed(family_of(shape)), spec.rule == "proven"
     choice, refused = None, ""
     default_at = functools.cache(lambda size: next(spec.legal_defaults({**shape, "tokens": size}, target), None))
-    for offer in _offers(snapshot, spec, target, family, tokens, toolchain):
+    for offer in _offers(snapshot, spec, target, shape, family, toolchain):
         unproven = _unproven(offer, target, tokens) if needs_proof else None
         barred = bar(offer.winner.candidate)
-        if barred not in (None, _BARRED) and offer.own and offer.distance == 1:
+        if barred not in (None, _BARRED) and offer.own and offer.in_bucket and offer.distance == 1:
             # Nothing else passed at this size, or it would have this winner's place. A neighbour is no safer.
             needs_proof, unproven = True, barred
         objection = (
@@ -102,7 +104,7 @@ def _ranked(
         if unproven and choice is None:
             refused = refused or f"; a winner was refused, since it {unproven}"
         if choice is None and objection is None:
-            choice = _choose(snapshot, offer, target, tokens)
+            choice = _choose(snapshot, offer, spec, target, shape)
             if notes is None:
                 break
         elif notes is not None:
@@ -137,7 +139,7 @@ def safe_defaults(
     snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, toolchain: Mapping[str, str]
 ) -> list[Candidate]:
     """The defaults that apply, best first, without those that were found unsafe in this family, or are forbidden."""
-    bar = bar_of(snapshot, spec, target, family_of(shape), toolchain)
+    bar = bar_of(snapshot, spec, target, spec.bucketed(family_of(shape)), toolchain)
     return [default for default in spec.legal_defaults(shape, target) if not bar(default)]
 
 
@@ -156,11 +158,12 @@ def is_held_for(asked: Target, owner: Target, imported: bool) -> bool:
 
 
 def _offers(
-    snapshot: Snapshot, spec: OpSpec, target: Target, family: Values, tokens: int, toolchain: Mapping[str, str]
+    snapshot: Snapshot, spec: OpSpec, target: Target, shape: Values, family: Values, toolchain: Mapping[str, str]
 ) -> Iterator[_Offer]:
     """Best first. Most lookups take the first, so each is made only when it is reached."""
     ranked: list[tuple[tuple[Any, ...], Promotion, Winner, list[str]]] = []
-    for promotion in snapshot.promotions_of(spec.name, family):
+    tokens = shape["tokens"]
+    for promotion, buckets_off in _in_any_bucket(snapshot, spec, shape, family):
         owner = promotion.subject.target
         if owner.arch != target.arch:
             continue
@@ -175,10 +178,22 @@ def _offers(
             stale = [*upgraded, edit] if edit else upgraded
             distance = max(winner.low / size, tokens / winner.high, 1)
             # Between two ranges the one above wins a tie: a larger tile wastes less than a smaller one repeats.
-            rank = *device, distance, bool(edit), age, winner.high < tokens, product
+            rank = *device, buckets_off, distance, bool(edit), age, winner.high < tokens, product
             ranked.append((rank, promotion, winner, stale))
-    for (borrowed, _, distance, *_), promotion, winner, stale in sorted(ranked, key=operator.itemgetter(0)):
-        yield _Offer(promotion, winner, not borrowed, distance, stale)
+    for (borrowed, _, off, distance, *_), promotion, winner, stale in sorted(ranked, key=operator.itemgetter(0)):
+        yield _Offer(promotion, winner, not borrowed, distance, stale, not off)
+
+
+def _in_any_bucket(
+    snapshot: Snapshot, spec: OpSpec, shape: Values, family: Values
+) -> Iterator[tuple[Promotion, float]]:
+    """The promotions of the family and of its other buckets, each with how far off that is, as a log ratio."""
+    for ends in itertools.product(*spec.buckets.values()):
+        other = dict(zip(spec.buckets, ends, strict=True))
+        outside = [(max(shape[name], 1), end) for name, end in other.items() if not shape[name] <= end == family[name]]
+        off = sum(abs(math.log(size / max(end, 0.5))) for size, end in outside)
+        for promotion in snapshot.promotions_of(spec.name, Values(family, **other) if other else family):
+            yield promotion, off
 
 
 def _too_far(offer: _Offer, spec: OpSpec, tokens: int, default_at: Callable[[int], Candidate | None]) -> str | None:
@@ -198,14 +213,17 @@ def _too_far(offer: _Offer, spec: OpSpec, tokens: int, default_at: Callable[[int
     return None if alike else f"is too far from tokens={tokens} to suit it"
 
 
-def _choose(snapshot: Snapshot, offer: _Offer, target: Target, tokens: int) -> Choice:
-    subject, winner = offer.promotion.subject, offer.winner
+def _choose(snapshot: Snapshot, offer: _Offer, spec: OpSpec, target: Target, shape: Values) -> Choice:
+    subject, winner, tokens = offer.promotion.subject, offer.winner, shape["tokens"]
+    bucket = {name: subject.family[name] for name in spec.buckets}
     match: Match = "near"
     if not offer.own:
         reason = f"borrowed from {subject.target} ({_gap(target, subject.target)}), where it wins for {winner.span}"
+    elif not offer.in_bucket:
+        reason = f"the nearest tuned bucket is {spell(bucket)}; this is its winner for {winner.span}"
     elif offer.distance > 1:
         reason = f"tokens={tokens} is outside the tuned sizes; this is the winner for {winner.span}"
-    elif tokens in winner.latency_us:
+    elif tokens in winner.latency_us and all(shape[name] == end for name, end in bucket.items()):
         match, reason = "exact", f"the winner for this shape on {subject.target}"
     else:
         match, reason = "range", f"the winner for {winner.span} on {subject.target}"
@@ -259,6 +277,8 @@ def _unproven(offer: _Offer, target: Target, tokens: int) -> str | None:
     """Why the winner is no evidence for this very lookup; None if it is."""
     if not offer.own:
         return f"is for another device: {_gap(target, offer.promotion.subject.target)}"
+    if not offer.in_bucket:
+        return "is for another bucket"
     if offer.distance > 1:
         return f"does not cover tokens={tokens}"
     return f"is stale: {', '.join(offer.stale)}" if offer.stale else None

@@ -23,6 +23,8 @@ Status = Literal[
 UNSAFE: tuple[Status, ...] = ("incorrect", "fault", "crash")
 # Stored as the outcome of a size that was never reached.
 OUT_OF_BUDGET = "the budget ended first"
+# Starts the outcome of a size whose op says that it cannot be judged.
+LEFT_ALONE = "left alone"
 Stage = Literal[
     "search",  # proposed for this size
     "extra",  # timed here as well, having been compiled for another size

@@ -1,4 +1,4 @@
-"""What a decorated kernel's winners were checked against. It is in their variant's name, so every choice shows it."""
+"""What a Triton kernel's winners were checked against. It is in their variant's name, so every choice shows it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from kernelpick.core.spec.op import OpSpec
 
 AGAINST_REFERENCE = "against_reference"
 AGAINST_DEFAULT = "against_default"
+# A recorded launch's variants: as the program makes it, with other options, and with other declared tiles too.
+STOCK, AGAINST_STOCK, RETILED = "stock", "against_stock", "against_stock.tiles"
 
 
-def check_of(spec: OpSpec) -> str | None:
-    """One of the two for a decorated kernel. None for any other op, which always has a reference."""
-    return next((check for check in (AGAINST_REFERENCE, AGAINST_DEFAULT) if check in spec.variants), None)
+def check_of(spec: OpSpec) -> str:
+    checks = (AGAINST_DEFAULT, AGAINST_STOCK)
+    return next((check for check in checks if check in spec.variants), AGAINST_REFERENCE)

@@ -71,6 +71,11 @@ def family_of(shape: Mapping[str, Any]) -> Values:
     return Values({name: value for name, value in shape.items() if name != "tokens"})
 
 
+def bucket_of(size: int, ends: Sequence[int]) -> int:
+    """The first of `ends` that is no less than `size`, else the last."""
+    return next((end for end in ends if end >= size), ends[-1])
+
+
 def check_fields(op: str, fields: Sequence[Field], given: Mapping[str, Any], partial: bool = False) -> Values:
     """`given` with every value checked, and unless it is `partial` with the defaults filled in."""
     names = [field.name for field in fields]

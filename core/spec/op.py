@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -12,7 +13,7 @@ from typing import Any, Literal
 
 from kernelpick.core.errors import InputError, UnknownOpError, show, unknown
 from kernelpick.core.hardware.target import FACT_NAMES, Target
-from kernelpick.core.spec.fields import TOKENS, Field, check_fields
+from kernelpick.core.spec.fields import TOKENS, Field, bucket_of, check_fields
 from kernelpick.core.spec.imported import OPS as IMPORTED_OPS
 from kernelpick.core.spec.rules import parse_rule
 from kernelpick.core.values import Candidate, Value, Values, spell
@@ -20,6 +21,7 @@ from kernelpick.core.values import Candidate, Value, Values, spell
 _NAME = re.compile(r"[A-Za-z_][\w.]{0,99}", re.ASCII)
 _RESERVED = FACT_NAMES | {"op", "target", "toolchain", "variant"}
 _MAX_TARGETS = 64
+MAX_BUCKETS = 256
 CONTRACT_MARK = "."
 PYTORCH = "PyTorch"
 ENTRY_POINTS = "kernelpick.ops"
@@ -114,7 +116,8 @@ class OpSpec:
     `requires` is the rule for which families exist. An `imported` op has no kernel here: its winners are another
     engine's entries, and `fallbacks` are the changes to a family that the engine tries when it has no file for it.
     The `incumbent` is the variant that is an engine's own kernel. `parts` are the ops that its variants dispatch to.
-    `baseline` is what reports call a baseline that runs no kernel of ours.
+    `baseline` is what reports call a baseline that runs no kernel of ours. `buckets` has the upper ends of the buckets
+    in which a further size is looked up. `launch` describes another program's Triton kernel, tuned from a recording.
     """
 
     name: str
@@ -129,6 +132,8 @@ class OpSpec:
     incumbent: str | None = None
     parts: Sequence[str] = ()
     baseline: str = PYTORCH
+    buckets: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    launch: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         shape_names = [field.name for field in self.shape_fields]
@@ -142,6 +147,7 @@ class OpSpec:
                 field.check(value)
                 self._check_rule(when, FACT_NAMES)
         self._check_rule(self.requires, [field.name for field in self.fields])
+        self._check_buckets()
         for variant in self.variants.values():
             self._check_names(list(variant.params), reserved=known | _RESERVED)
             for rule in (variant.supports, variant.search):
@@ -173,6 +179,16 @@ class OpSpec:
             if reserved is not None and (name in reserved or names.count(name) > 1):
                 raise InputError(f"op {self.name}: the name {name!r} is taken; choose another")
 
+    def _check_buckets(self) -> None:
+        sizes = {field.name: field for field in self.fields if field.kind == "size"}
+        for name, ends in self.buckets.items():
+            if name not in sizes:
+                raise InputError(f"op {self.name}, buckets: {unknown('size', name, sizes)}")
+            if not ends or math.prod(map(len, self.buckets.values())) > MAX_BUCKETS:
+                raise InputError(f"op {self.name} needs from 1 to {MAX_BUCKETS} buckets, all its sizes combined")
+            if list(ends) != sorted(set(map(sizes[name].check, ends))):
+                raise InputError(f"op {self.name}: the buckets of {name} must be rising sizes, got {show(ends)}")
+
     def _check_rule(self, text: str, known: Iterable[str]) -> None:
         if strange := sorted(parse_rule(text).names.difference(known)):
             raise InputError(f"op {self.name}, rule {show(text)}: {unknown('name', strange[0], known)}")
@@ -200,7 +216,12 @@ class OpSpec:
         return self._required(check_fields(self.name, self.shape_fields, self._respelt(given)))
 
     def family(self, given: Mapping[str, Any]) -> Values:
-        return self._required(check_fields(self.name, self.fields, self._respelt(given)))
+        return self.bucketed(self._required(check_fields(self.name, self.fields, self._respelt(given))))
+
+    def bucketed(self, family: Values) -> Values:
+        """With each size that has buckets at the upper end of its own."""
+        ends = {name: bucket_of(family[name], own) for name, own in self.buckets.items()}
+        return Values(family, **ends) if ends else family
 
     def _respelt(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Engines' files write flags as 1 and 0 too, and a block's shape with or without a space."""
@@ -286,7 +307,7 @@ class OpSpec:
         for variant in document["variants"].values():
             del variant["former"], variant["needs"], variant["installed"]
         # Descriptions are hashed, and those from before these keys must keep their hashes.
-        unset = [key for key in ("incumbent", "parts", "former") if not document[key]]
+        unset = [key for key in ("incumbent", "parts", "former", "buckets", "launch") if not document[key]]
         unset += ["imported", "fallbacks"] * self.tunes + ["baseline"] * (self.baseline == PYTORCH)
         return {key: value for key, value in document.items() if key not in unset}
 
@@ -318,6 +339,8 @@ class OpSpec:
             incumbent=document.get("incumbent"),
             parts=tuple(document.get("parts", ())),
             baseline=document.get("baseline", PYTORCH),
+            buckets=dict(document.get("buckets", {})),
+            launch=document.get("launch"),
         )
 
 

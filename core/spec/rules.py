@@ -81,6 +81,10 @@ class Rule:
     def holds(self, scope: Scope) -> bool:
         return self._first_failure(scope) is None
 
+    def value(self, scope: Scope) -> int:
+        """Of a rule that is arithmetic. Raises `KeyError`, `ArithmeticError` or `TypeError` where it has none."""
+        return operator.index(functools.reduce(_both, (term for _, term in self._clauses))(scope))
+
     def may_hold(self, scope: Scope) -> bool:
         """False if a clause fails on the names that `scope` has, whatever the other names turn out to be."""
         return all(

@@ -49,7 +49,7 @@ class Chooser:
         if (spec := self._specs.get(family := family_of(shape))) is None:
             name = self._definition.name
             known = self._snapshot.ops.get(name)
-            check = (known and check_of(known)) or AGAINST_DEFAULT
+            check = check_of(known) if known else AGAINST_DEFAULT
             # An engine has only the kernel, so the contract is taken to be the one that it was last tuned under.
             described = known.variants[check].source if known and check in known.variants else ""
             variants, default = self._definition.variants(check, "True", described.partition(CONTRACT_MARK)[2])

@@ -75,6 +75,8 @@ class Op:
             current winner of the target's own, whose range holds the size, is served in its place.
         parts: The names of the ops that the variants dispatch to. They are tuned before this one.
         baseline: What reports call the last default, where that launches no Triton kernel.
+        buckets: For each further size that changes from call to call, the upper ends of its buckets. Each bucket is
+            a family, tuned at its upper end. An untuned one is served by the nearest, as `near`.
     """
 
     name: str
@@ -92,6 +94,7 @@ class Op:
     incumbent: str | None = None
     parts: Sequence[str] = ()
     baseline: str = PYTORCH
+    buckets: Mapping[str, Sequence[int]] = field(default_factory=dict)
     # `dispatch(*arguments, **shape)` serves a call. `kernels.runtime.dispatch` supplies it.
     dispatch: ClassVar[Callable[..., None]]
 
@@ -128,5 +131,5 @@ class Op:
         variants = {variant.name: self._described(variant) for variant in self.variants}
         return OpSpec(
             self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires,
-            incumbent=self.incumbent, parts=self.parts, baseline=self.baseline,
+            incumbent=self.incumbent, parts=self.parts, baseline=self.baseline, buckets=self.buckets,
         )  # fmt: skip

@@ -37,6 +37,8 @@ class FamilyPlan:
 
     def include_sizes(self, promotion: Promotion | None) -> None:
         """Sizes tuned before stay tuned, and cost only what is new. A layer that replaces an engine's starts at 1."""
+        if self.spec.launch:  # Only the sizes of the recording in hand can be made.
+            return
         least = min(self.weights.values())
         earlier = [tokens for winner in (promotion.winners if promotion else ()) for tokens in winner.latency_us]
         for tokens in [*earlier, 1] if self.spec.parts and self.spec.incumbent else earlier:

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from kernelpick.core.errors import InputError
+from kernelpick.core.errors import InputError, LeftAloneError
 from kernelpick.tuner.child.compiler import Compiler
 from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.child.lifetime import die_with_parent
@@ -35,14 +35,17 @@ def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...
 
     try:
         worker = _ROLES[role](note, *arguments)
-        result = None
+        answer: tuple[str, Any] = "result", None
         while True:
             signal.alarm(0)
-            connection.send(("result", result))
+            connection.send(answer)
             job, timeout_s = connection.recv()
             allowance_s = int(timeout_s) + _ALARM_GRACE_S
             signal.alarm(allowance_s)
-            result = worker.run(job)
+            try:
+                answer = "result", worker.run(job)
+            except LeftAloneError as error:
+                answer = "left_alone", str(error)
     except EOFError:
         pass
     except DeviceSpoiled as spoiled:

@@ -57,6 +57,10 @@ class SetupError(KernelpickError):
     """An op's own inputs or reference failed, so no candidate is to blame."""
 
 
+class ShapeDeclined(SetupError):
+    """The op says that it cannot judge this shape. The child lives on."""
+
+
 Cancelled = Callable[[], bool]
 
 
@@ -159,6 +163,8 @@ class Child:
                 raise self._lose("crash", self._cause_of_death(), note) from None
             if kind == "result":
                 return payload
+            if kind == "left_alone":
+                raise ShapeDeclined(payload)
             if kind == "note":
                 note, heard = payload, time.monotonic()
             elif kind == "lost":

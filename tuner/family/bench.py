@@ -13,7 +13,7 @@ from dataclasses import replace
 from kernelpick.core.lookup.choice import Choice
 from kernelpick.core.lookup.choose import lookup
 from kernelpick.core.snapshot.document import Snapshot
-from kernelpick.core.snapshot.trial import Build, Stage, Status, Trial
+from kernelpick.core.snapshot.trial import LEFT_ALONE, Build, Stage, Status, Trial
 from kernelpick.core.snapshot.winners import Promotion
 from kernelpick.core.values import Candidate, Values
 from kernelpick.store import Store
@@ -22,7 +22,7 @@ from kernelpick.tuner.child.jobs import BytesJob, FinalJob, Floor, FloorJob, Tri
 from kernelpick.tuner.child.machine import too_large
 from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.executors.builder import Builder
-from kernelpick.tuner.executors.process import OutOfTime, SetupError
+from kernelpick.tuner.executors.process import OutOfTime, SetupError, ShapeDeclined
 from kernelpick.tuner.executors.runner import Runner
 from kernelpick.tuner.family.judge import Final
 from kernelpick.tuner.family.ledger import Ledger, timing_of
@@ -82,6 +82,14 @@ class Bench:
                 why := self.plan.spec.objection(self.incumbent, self.plan.shape(tokens), self.target)
             ):
                 self.skipped[tokens] = f"the incumbent {self.incumbent.variant} {why}"
+
+    def _skip(self, tokens: int, error: SetupError) -> None:
+        if isinstance(error, ShapeDeclined):
+            self.skipped[tokens] = f"{LEFT_ALONE}: {error}"
+        elif self.plan.spec.launch:  # It may have faulted the device, and would again at the next size.
+            self.skipped |= dict.fromkeys(self.plan.sizes, f"{LEFT_ALONE}: it cannot be replayed: {error}")
+        else:
+            self.skipped[tokens] = f"its inputs or reference could not be made: {error}"
 
     def now(self) -> float:
         """A clock that stands still during first calls."""
@@ -198,12 +206,12 @@ class Bench:
         try:
             for tokens in due:
                 self._check_time()
-                if self.is_too_slow(tokens, EFFORT.trial_calls, self.wall(self.deadline)):
+                if tokens in self.skipped or self.is_too_slow(tokens, EFFORT.trial_calls, self.wall(self.deadline)):
                     continue
                 try:
                     trial = self._trial(candidate, tokens, slack * self.ledger.best_us(tokens))
                 except SetupError as error:
-                    self.skipped[tokens] = f"its inputs or reference could not be made: {error}"
+                    self._skip(tokens, error)
                     continue
                 if trial is None:
                     break
@@ -239,7 +247,7 @@ class Bench:
             try:
                 trials = self._runner.final(job, self.deadline)
             except SetupError as error:
-                self.skipped[tokens] = f"its inputs or reference could not be made: {error}"
+                self._skip(tokens, error)
                 return {}
             name, trials = uuid.uuid4().hex, [advised(trial, self._spec, TUNE_REMEDY) for trial in trials]
             self.ledger.record([replace(trial, stage="final", heat=name) for trial in trials])
@@ -248,7 +256,8 @@ class Bench:
         return final if self.incumbent is None or self.incumbent in final else {}
 
     def measure_floors(self) -> None:
-        for tokens in self.sizes:
+        # How much of its tensors a recorded launch reads is not known.
+        for tokens in () if self.plan.spec.launch else self.sizes:
             if tokens not in self.floors and self.now() < self.deadline:
                 job = FloorJob(self.plan.spec.name, self.plan.shape(tokens))
                 self.floors[tokens] = self._runner.ask(job, self.deadline) or Floor()

@@ -11,13 +11,14 @@ from kernelpick.store import Store
 from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.promotion.ranges import Ranges
+from kernelpick.tuner.promotion.recorded import RecordedRanges
 from kernelpick.tuner.promotion.report import FamilyResult, family_result
 
 
 def settle_and_promote(bench: Bench, store: Store, refine_until: Callable[[], float]) -> FamilyResult:
     """If another campaign promotes meanwhile, judges again: against its winners, and with its trials and sizes."""
     while True:
-        ranges = Ranges(bench)
+        ranges = RecordedRanges(bench) if bench.plan.spec.launch else Ranges(bench)
         winners = ranges.settle(refine_until)
         bench.ledger.flush()
         if bench.ledger.is_rehearsal:

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from kernelpick.core.snapshot.trial import OUT_OF_BUDGET, Trial
+from kernelpick.core.snapshot.trial import LEFT_ALONE, OUT_OF_BUDGET, Trial
 from kernelpick.core.snapshot.winners import Winner
-from kernelpick.core.spec.checks import AGAINST_DEFAULT, check_of
+from kernelpick.core.spec.checks import check_of
 
 if TYPE_CHECKING:
     from kernelpick.tuner.family.bench import Bench
@@ -37,9 +37,9 @@ class SizeResult:
 class FamilyResult:
     """`failures` counts candidates by cause, each cause with one example. The other counts are this run's.
 
-    `weight_bytes` and `floor_us` are those of the smallest size. `checked_against` is `reference`, or `default` for
-    a decorated kernel that has none. `baseline` is what speed-ups are over: `PyTorch`, such a kernel's `default`,
-    the op's incumbent, or the variant of its last default where that runs Triton kernels.
+    `weight_bytes` and `floor_us` are those of the smallest size. `checked_against` is `reference`, `default` for a
+    decorated kernel that has none, or `stock` for a recorded launch. `baseline` is what speed-ups are over: `PyTorch`,
+    a decorated kernel's `default`, the op's incumbent, or the variant of its last default where that runs Triton.
     """
 
     op: str
@@ -77,6 +77,7 @@ class TuneReport:
     def problems(self) -> list[str]:
         """The sizes that were tried and have no winner, in words."""
         sizes = [(family, size) for family in self.families for size in family.sizes]
+        sizes = [(family, size) for family, size in sizes if not size.outcome.startswith(LEFT_ALONE)]
         nothing_won = not any(size.variant for _, size in sizes)
         return [
             f"{family.label} tokens={size.tokens}{'' if family.target == self.target else f' on {family.target}'}: "
@@ -115,7 +116,7 @@ def family_result(bench: Bench, finals: Mapping[int, Final], winners: Sequence[W
         floor_us=floor_us,
         compiled=bench.ledger.counts["compiled"],
         trials=bench.ledger.counts["trials"],
-        checked_against="default" if check_of(bench.plan.spec) == AGAINST_DEFAULT else "reference",
+        checked_against=check_of(bench.plan.spec).removeprefix("against_"),
         baseline=_baseline_name(bench, bench.plan.sizes[0]),
     )
 

@@ -134,7 +134,7 @@ class MissTuner:
             except InputError as error:
                 self._skip(machine, usage.op, usage.shape, f"{error}. An op of your own needs --module")
                 continue
-            tokens, family = shape["tokens"], family_of(shape)
+            tokens, family = shape["tokens"], spec.family(family_of(shape))
             if not spec.tunes:
                 if is_missed:
                     self._skip(

@@ -1,0 +1,51 @@
+"""Ranges for a recorded launch, which can be made only at the sizes that the program made it at."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+from kernelpick.core.spec.checks import RETILED
+from kernelpick.core.values import Candidate
+from kernelpick.tuner.effort import EFFORT
+from kernelpick.tuner.executors.process import OutOfTime
+from kernelpick.tuner.family import judge
+from kernelpick.tuner.promotion.ranges import Ranges
+
+
+class RecordedRanges(Ranges):
+    """A narrow gap goes to a neighbour's winner that beat the stock launch at both its ends. Others stay stock."""
+
+    def _probe(self, until: float) -> None:
+        pass
+
+    def _find_cliffs(self, until: float) -> None:
+        pass
+
+    def _connect(self, until: float) -> None:
+        self._picks, self._joined = self.finals.picks(), set()
+        for low, high in itertools.pairwise(sorted(self._picks)):
+            if high - low == 1:
+                self._joined.add((low, high))
+            elif high <= EFFORT.widest_recorded_gap * low:
+                with contextlib.suppress(OutOfTime):
+                    if proven := self._proven(low, high):
+                        self._give(low, high, proven)
+
+    def _proven(self, low: int, high: int) -> Candidate | None:
+        stock = self._bench.incumbent
+        neighbours = [c for c in dict.fromkeys([self._picks[high], self._picks[low]]) if c != stock]
+        if not (stock and (neighbours := list(filter(self._handles_partial_tiles, neighbours)))):
+            return None
+        finals = [self._bench.final(tokens, neighbours, EFFORT.probe_rounds) for tokens in (low, high)]
+        ahead = [c for c in neighbours if all(c in f and judge.beats(f[c], f[stock], EFFORT.margin) for f in finals)]
+        return max(ahead, key=lambda c: sum(judge.lead(f[c], f[stock])[0] for f in finals), default=None)
+
+    def _handles_partial_tiles(self, candidate: Candidate) -> bool:
+        """Other tiles go beyond the recorded sizes only after passing at an odd one, which no tile divides."""
+        odd = [tokens for tokens in self._bench.sizes if tokens % 2 and tokens > 1][-1:]
+        return candidate.variant != RETILED or any(candidate in self._bench.final(t, [candidate], 1) for t in odd)
+
+    def _lacks_odd_check(self, span: Sequence[int]) -> bool:
+        return False
