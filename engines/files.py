@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import gzip
+import io
 import json
 import re
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.text import decode
+from kernelpick.engines.aiter.logs import is_log
 from kernelpick.engines.aiter.plan import plan_aiter
-from kernelpick.engines.formats.text import read_text
+from kernelpick.engines.aiter.plan_log import plan_log
 from kernelpick.engines.planner.draft import Draft
 from kernelpick.engines.planner.model import plan_model
 from kernelpick.engines.planner.options import Options
@@ -62,8 +68,14 @@ def source_file(path: Path) -> Path:
 def plan_files(paths: Sequence[Path], options: Options) -> Plan:
     """Raises `InputError` for a file that cannot be read, and if nothing is left to tune."""
     draft, lists, files = Draft(options.engine), [], list(map(source_file, paths))
+    if options.target and (options.engine != "aiter" or options.target.backend != "hip"):
+        raise InputError(f"--target is for --engine aiter, and names an AMD GPU such as mi355x; got {options.target}")
     for path in files:
-        text = read_text(path, MAX_BYTES)
+        with _opened(path) as stream:
+            if _is_log(path, stream.peek(), options):
+                lists.append(plan_log(stream, path, options, draft))
+                continue
+            text = decode(stream.read(MAX_BYTES + 1), path, MAX_BYTES)
         if not text.strip():
             raise InputError(f"{path} is empty. Name a model's config.json, an AITER list or a TunableOp file")
         if _JSON.search(text) or path.suffix.lower() == ".json":
@@ -73,7 +85,9 @@ def plan_files(paths: Sequence[Path], options: Options) -> Plan:
                 raise InputError(f"{path}: {error}") from None
         else:
             lists.append((plan_tunableop if is_tunableop(text) else plan_aiter)(text, path, options, draft))
-    if len(lists) == len(files) and options != Options(max_tokens=options.max_tokens, engine=options.engine):
+    if len(lists) == len(files) and options != Options(
+        max_tokens=options.max_tokens, engine=options.engine, target=options.target
+    ):
         raise InputError(
             "--tp, --ep, --dtype, --dequantized and --tokens are for a model's config. "
             "A list holds one GPU's shapes already, so leave them out"
@@ -82,6 +96,24 @@ def plan_files(paths: Sequence[Path], options: Options) -> Plan:
     if not draft.families:
         raise InputError("\n  ".join(["nothing here can be tuned, so no campaign was written", *plan.remarks]))
     return plan
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
+    """Unpacked, and with more than `MAX_BYTES` to peek at, since a pipe cannot be read twice."""
+    try:
+        with path.open("rb") as file:
+            unpacked = gzip.open(file) if file.peek().startswith(b"\x1f\x8b") else file  # noqa: SIM115
+            yield io.BufferedReader(unpacked, MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _is_log(path: Path, head: bytes, options: Options) -> bool:
+    """An engine may write much before AITER's first line, and a list may have a title that quotes one."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return False
+    return is_log(head) or (options.engine == "aiter" and (len(head) > MAX_BYTES or ".log" in path.suffixes))
 
 
 def _name(path: Path, options: Options) -> str:

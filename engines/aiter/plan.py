@@ -8,6 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.spec.imported import OPS
+from kernelpick.engines.aiter.keys import BF16, MOE, TUNED_TABLES, read_key
+from kernelpick.engines.aiter.tables import LAYOUTS, plain_name
 from kernelpick.engines.formats.text import CsvRow, Table, read_table
 from kernelpick.engines.planner.draft import Draft, ModelCall
 from kernelpick.engines.planner.experts import Experts, mxfp4_calls, vllm_call
@@ -26,8 +29,8 @@ def plan_aiter(text: str, path: Path, options: Options, draft: Draft) -> RowCoun
     known = {*_GEMM, *_MOE, *_GDN, *_PREFILL}
     if len(known.intersection(re.findall(r"\w+", text.lower()))) < 2:
         raise InputError(
-            f"{path} is not a model's config (JSON), an AITER list (with a header such as M,N,K) or a TunableOp file "
-            "(with rows such as GemmTunableOp_Half_TN,tn_4096_8_1024)"
+            f"{path} is not a model's config (JSON), a log with AITER's lines, an AITER list (with a header such as "
+            "M,N,K) or a TunableOp file (with rows such as GemmTunableOp_Half_TN,tn_4096_8_1024)"
         )
     table = read_table(text, str(path), known, least=2)
     kind, reader = _reader(table, path, options, draft)
@@ -50,6 +53,8 @@ def _reader(table: Table, path: Path, options: Options, draft: Draft) -> tuple[s
     needed = max((_GEMM, _MOE, _GDN), key=lambda names: len(columns.intersection(names)))
     if absent := [name for name in needed if name not in columns]:
         raise InputError(f"{path} lacks the column {absent[0]}; it has {show(list(table.columns.values()))}")
+    if options.engine == "aiter":
+        return _own_kernels(needed, columns, path, options, draft)
     if needed is _GDN:
         return "GDN decode", _gdn
     if needed is _MOE:
@@ -59,7 +64,8 @@ def _reader(table: Table, path: Path, options: Options, draft: Draft) -> tuple[s
     if "b" in columns:
         return "batched GEMM", functools.partial(_no_op, "there is no op for a batched GEMM")
     if "q_dtype_w" in columns or ("dtype" not in columns and re.search(r"a\d+w\d|blockscale|fp[48]", name)):
-        return "quantised GEMM", functools.partial(_no_op, "the GEMM is quantised, and gemm takes bf16 or fp16")
+        reason = "the GEMM is quantised, and gemm takes bf16 or fp16. See --engine aiter"
+        return "quantised GEMM", functools.partial(_no_op, reason)
     if "dtype" not in columns and "bf16" not in name:
         raise InputError(
             f"{path} does not say which GEMM its shapes are for. Add a dtype column, or keep AITER's name for the "
@@ -69,6 +75,43 @@ def _reader(table: Table, path: Path, options: Options, draft: Draft) -> tuple[s
         if column not in columns:
             draft.assume(f"{column} is {default} in {path.name}, which has no such column")
     return "GEMM", _gemm
+
+
+def _own_kernels(
+    keys: tuple[str, ...], columns: set[str], path: Path, options: Options, draft: Draft
+) -> tuple[str, Reader]:
+    if keys is _GDN:
+        return "GDN decode", functools.partial(
+            _no_op, "AITER's GDN table is not tuned. See gdn_decode, without --engine"
+        )
+    if "b" in columns:
+        return "batched GEMM", functools.partial(_no_op, "AITER's batched GEMMs are not tuned")
+    if "shared_expert_id" in columns or "grouped_fmoe" in plain_name(path):
+        return "MoE", functools.partial(_no_op, "of AITER's MoE tables, only tuned_fmoe is tuned")
+    table = MOE if keys is _MOE else _gemm_table(columns, path)
+    for field in OPS[table].fields:
+        if field.name.lower() in columns:
+            continue
+        if field.default is None:
+            raise InputError(f"{path} lacks the column {field.name} of AITER's {LAYOUTS[table].untuned_file}; add it")
+        default = "the input's" if field.name == "outdtype" else field.default
+        draft.assume(f"{field.name} is {default} in {path.name}, which has no such column")
+    return LAYOUTS[table].untuned_file, functools.partial(read_key, table, target=options.target, draft=draft)
+
+
+def _gemm_table(columns: set[str], path: Path) -> str:
+    name, tables = plain_name(path).replace("untuned", "tuned"), [table for table in TUNED_TABLES if table != MOE]
+    named = [table for table in tables if LAYOUTS[table].file in name]
+    if "dtype" in columns or (not named and "bf16" in name):
+        named = [BF16]
+    if not named:
+        names = ", ".join(LAYOUTS[table].untuned_file for table in tables)
+        raise InputError(f"{path} does not say which of AITER's GEMMs its shapes are for. Put one in its name: {names}")
+    if "q_dtype_w" in columns and "q_dtype_w" not in LAYOUTS[named[0]].columns:
+        raise InputError(
+            f"{path} has the column q_dtype_w, which {LAYOUTS[named[0]].untuned_file} lacks. Check its name"
+        )
+    return named[0]
 
 
 def _no_op(reason: str, cells: Cells) -> tuple[int, list[ModelCall]]:
@@ -110,7 +153,7 @@ def _moe(options: Options, draft: Draft, cells: Cells) -> tuple[int, list[ModelC
             draft.assume("rows that quantise the activations of MXFP4 experts are run with bf16 activations")
         return tokens, calls
     if options.engine != "vllm":
-        raise InputError("the experts are not MXFP4, which moe_stage1 and moe_stage2 take. See --engine vllm")
+        raise InputError("the experts are not MXFP4, which moe_stage1 and moe_stage2 take. See --engine")
     if weights.startswith("float8_e4m3") and scales in ("per_1x128", "per_128x128"):
         return tokens, [vllm_call(experts, "fp8", (128, 128))]
     return tokens, [vllm_call(experts, None if (weights, scales) == ("bf16", "no") else f"{weights} {scales}", ())]

@@ -37,6 +37,10 @@ class TableLayout:
     def has_units(self) -> bool:
         return "cu_num" in self.columns
 
+    @property
+    def untuned_file(self) -> str:
+        return self.file.replace("tuned", "untuned")
+
     def age(self, columns: Collection[str]) -> int:
         """Greater for a later AITER's columns. Of one release's MoE files, only some have gfx."""
         if "us1" not in self.columns:
@@ -122,11 +126,11 @@ _TOLD_BY_COLUMN = {
 
 def decline_by_name(path: Path) -> None:
     for mark, reason in _NOT_IMPORTED.items():
-        if mark in _plain_name(path):
+        if mark in plain_name(path):
             raise Declined(f"{path} {reason}")
 
 
-def _plain_name(path: Path) -> str:
+def plain_name(path: Path) -> str:
     return re.sub(r"[\s-]+", "_", path.name.lower())
 
 
@@ -135,7 +139,7 @@ def layout_of(path: Path, columns: Collection[str]) -> TableLayout:
     if not any(column_key(name) in columns for layout in LAYOUTS.values() for name in layout.config):
         raise Declined(f"{path} {PLAN_ADVICE}")
     told = [LAYOUTS[op] for column, op in _TOLD_BY_COLUMN.items() if column in columns]
-    named = [layout for layout in LAYOUTS.values() if layout.file in _plain_name(path)]
+    named = [layout for layout in LAYOUTS.values() if layout.file in plain_name(path)]
     if not (told or named):
         names = ", ".join(layout.file for layout in LAYOUTS.values() if "kernelId" in layout.config)
         raise InputError(f"{path} could be any of AITER's tables with these columns. Put one in its name: {names}")

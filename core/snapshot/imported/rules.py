@@ -49,7 +49,7 @@ def never_picked(rule: Rule, family: Values, key: Key) -> str | None:
         return f"AITER reads only any, and M_LEQ_x and M_GEQ_x for x in {', '.join(map(str, bounds))}"
     if type(key) is not int or not (rule != "nearest") <= key <= MAX_SIZE:
         return f"a count of tokens must be a whole number from 1 to {MAX_SIZE}"
-    if rule == "power_of_two" and _moe_size(key) != key:
+    if rule == "power_of_two" and moe_size(key) != key:
         return "AITER asks only for powers of two up to 32768, and for 131072"
     return None
 
@@ -66,11 +66,15 @@ def _next_power(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
+def padded_sizes(tokens: int, width: int) -> tuple[int, int, int]:
+    """The values of M that AITER tries in turn, where N is `width`."""
+    step = 16 if tokens <= 256 else 32 if tokens <= 1024 else 64 if tokens <= 4096 else 128
+    return tokens, -(-tokens // step) * step, 8192 if tokens > 8192 and width > 4096 else _next_power(tokens)
+
+
 def _padded(counts: set[int], width: int) -> Iterator[Span]:
     def pick(tokens: int) -> int | None:
-        step = 16 if tokens <= 256 else 32 if tokens <= 1024 else 64 if tokens <= 4096 else 128
-        coarse = 8192 if tokens > 8192 and width > 4096 else _next_power(tokens)
-        for size in (tokens, -(-tokens // step) * step, coarse):
+        for size in padded_sizes(tokens, width):
             if size in counts:
                 return size
         return None
@@ -89,13 +93,13 @@ def _batched(counts: set[int]) -> Iterator[Span]:
     return _steps({20481, *counts, *(count + 1 for count in counts), *(2**power + 1 for power in range(15))}, pick)
 
 
-def _moe_size(tokens: int) -> int:
+def moe_size(tokens: int) -> int:
     return _MOE_TIERS[1] if tokens >= _MOE_TIERS[1] else min(_next_power(tokens), _MOE_TIERS[0])
 
 
 def _power_of_two(counts: set[int]) -> Iterator[Span]:
     def pick(tokens: int) -> int | None:
-        size = _moe_size(tokens)
+        size = moe_size(tokens)
         return next((each for each in (size, min(size, _MOE_TIERS[0])) if each in counts), None)
 
     return _steps([*(2**power + 1 for power in range(15)), _MOE_TIERS[1]], pick)
