@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from kernelpick.core.snapshot.imported.rows import ImportedRow
 
 _TIMEOUT_S = 300.0
+_MAX_LABEL = 100
 
 
 class Format(enum.StrEnum):
@@ -181,6 +182,10 @@ def import_files(
     target: Annotated[
         str | None, typer.Option(help="The device of the files that do not name theirs, as in mi300x.")
     ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Let these rows supersede earlier ones with their keys, however fast.")
+    ] = False,
+    label: Annotated[str, typer.Option(help="Names the version that they were tuned on, as in aiter-0.1.9.")] = "",
     no_publish: Annotated[bool, typer.Option("--no-publish", help="Leave the live snapshot as it is.")] = False,
     channel: Channel = None,
     db: Db = None,
@@ -195,10 +200,16 @@ def import_files(
     from kernelpick.store import Store
     from kernelpick.store.review import TOOK_ALONG
 
+    if label and not (label.isprintable() and len(label) <= _MAX_LABEL):
+        raise InputError(f"--label must be printable text of at most {_MAX_LABEL} characters, got {show(label)}")
     found = survey(paths, given)
+    if found.bundles and (replace or label):
+        raise InputError("--replace and --label are for engines' files. A bundle's rows keep theirs; import it apart")
     reason = f"import of {paths[0].name or paths[0]}" + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    reason += (f" as {label}" if label else "") + (", replacing" if replace else "")
     with Store(database(db), channel=channel) as store:
-        report = store.import_bundles(found.bundles, None if no_publish else reason, found.rows)
+        publish_as = None if no_publish else reason
+        report = store.import_bundles(found.bundles, publish_as, found.rows, label=label, replace=replace)
     document = summary(found, report)
     if report.carried:
         note(f"{TOOK_ALONG}: {'; '.join(report.carried)}")

@@ -13,6 +13,7 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.imported.rows import ImportedRow
 from kernelpick.engines import sglang
 from kernelpick.engines.aiter import export as aiter
+from kernelpick.engines.aiter.versions import versions
 from kernelpick.engines.vllm import config_files as vllm
 from kernelpick.engines.vllm.triton_moe.files import tuned_files
 
@@ -22,7 +23,7 @@ Export = tuple[dict[str, str], list[str]]
 
 def for_aiter(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
     found = rows()
-    return aiter.row_files(found, target), list(aiter.cautions(found, target))
+    return aiter.row_files(found, target), [*aiter.cautions(found, target), *versions(found, target)]
 
 
 def for_sglang(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:

@@ -65,11 +65,19 @@ def survey(paths: Sequence[Path], target: Target | None) -> Survey:
             continue
         if (rows := rows + sum(len(row.entries) for row in found.readings[-1].rows)) > MAX_ROWS:
             raise InputError(f"these files have over {MAX_ROWS} rows; import fewer at a time")
-    if not (found.bundles or found.readings):
-        reasons = [reason for _, reason in found.declined] or [f"{paths[0]} holds no CSV or JSON file"]
+    if not (found.bundles or rows):
+        reasons = [*_why_empty(found.readings), *(reason for _, reason in found.declined)]
+        reasons = reasons or [f"{paths[0]} holds no CSV or JSON file"]
         more = [f"and {len(reasons) - 20} more"] if reasons[20:] else []
         raise InputError("\n  ".join(["there is nothing to import:", *reasons[:20], *more]))
     return found
+
+
+def _why_empty(readings: Sequence[Reading]) -> Iterator[str]:
+    for reading in readings:
+        yield from (f"{reading.path}, {place}: {reason}" for place, reason in reading.rejected)
+        if not reading.rejected:
+            yield f"{reading.path} has no rows"
 
 
 def _files(paths: Sequence[Path], found: Survey) -> list[tuple[Path, bool]]:

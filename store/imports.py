@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.imported.compose import describe
-from kernelpick.core.snapshot.imported.rows import ImportedRow, Verdict, judge
+from kernelpick.core.snapshot.imported.rows import ImportedRow, Verdict, judge, labelled
 from kernelpick.core.snapshot.places import place_of
 from kernelpick.core.spec.imported import OPS
 from kernelpick.core.spec.op import OpSpec
@@ -20,14 +20,20 @@ from kernelpick.store.members import IMPORTS, MEMBER, Condition, View
 
 TABLE = tables.import_tables.c
 _KEPT = ("entries", "latency_us", "details", "stack", "place", "spelling", "origin")
+# Left out where they are unset, so that a release from before them can read the bundle.
+_OPTIONAL = ("label", "generation")
 
 Content = Sequence[Mapping[str, Any]]
 
 
-def add(connection: sa.Connection, channel: str, rows: Sequence[ImportedRow]) -> list[Verdict]:
+def add(
+    connection: sa.Connection, channel: str, rows: Sequence[ImportedRow], label: str, replace: bool
+) -> list[Verdict]:
     places = sorted({place_of(op, family) for op, family in {(row.op, row.family) for row in rows}})
     view = View.pending(channel)
-    known = (row for batch in records.batches(places) for row in load(connection, view, TABLE.place.in_(batch)))
+    known = [row for batch in records.batches(places) for row in load(connection, view, TABLE.place.in_(batch))]
+    if label or replace:
+        rows = labelled(known, rows, label, members.next_sequence(connection) if replace else 0)
     verdicts, new = judge(known, rows)
     tables_of: dict[str, dict[tuple[Any, ...], list[ImportedRow]]] = defaultdict(lambda: defaultdict(list))
     for row in new:
@@ -75,7 +81,11 @@ def specs(connection: sa.Connection, view: View) -> Iterable[OpSpec]:
 
 def _table(rows: Sequence[ImportedRow]) -> dict[str, Any]:
     subject = {"family": rows[0].family, "target": rows[0].target.name, "toolchain": rows[0].toolchain}
-    return subject | {"rows": [{name: getattr(row, name) for name in _KEPT} for row in rows]}
+    return subject | {"rows": list(map(_record, rows))}
+
+
+def _record(row: ImportedRow) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in (*_KEPT, *(name for name in _OPTIONAL if getattr(row, name)))}
 
 
 def _rows(op: str, table: dict[str, Any]) -> Iterator[ImportedRow]:
@@ -93,4 +103,6 @@ def _rows(op: str, table: dict[str, Any]) -> Iterator[ImportedRow]:
             row["place"],
             row["spelling"],
             row["origin"],
+            row.get("label", ""),
+            row.get("generation", 0),
         )

@@ -371,6 +371,8 @@ class Store:
         imported: Sequence[ImportedRow] = (),
         *,
         uploaded: bool = False,
+        label: str = "",
+        replace: bool = False,
     ) -> ImportReport:
         """All of them or nothing. With `publish_as`, publishes in the same transaction and gives that as the reason."""
         report = ImportReport()
@@ -383,7 +385,7 @@ class Store:
             for each in bundles:
                 transfer.Merge(connection, self.channel, each, report).run(uploaded)
             if imported:
-                report.verdicts = imports.add(connection, self.channel, imported)
+                report.verdicts = imports.add(connection, self.channel, imported, label, replace)
             if publish_as is not None:
                 report.snapshot = self._publisher(connection).publish(publish_as)
         return report

@@ -279,6 +279,8 @@ class _RowRecord(_Model):
     place: Index
     spelling: Name
     origin: Text
+    label: Label = ""
+    generation: Annotated[int, Field(ge=0, lt=2**62)] = 0
 
 
 class _TableRecord(_Model):

@@ -104,7 +104,7 @@ OPS = {
     op.name: op
     for op in (
         _gemm("bf16_gemm", *_BF16),
-        _gemm("a8w8_gemm", _dtype("q_dtype_w", "torch.int8")),
+        _gemm("a8w8_gemm", _dtype("q_dtype_w", "torch.int8"), rule="batched"),
         _gemm("a8w8_bpreshuffle_gemm", _dtype("q_dtype_w", None)),
         _gemm("a8w8_blockscale_gemm"),
         _gemm("a8w8_blockscale_bpreshuffle_gemm"),

@@ -32,6 +32,13 @@ def plain(name: str, cell: str) -> str:
     return cell
 
 
+def unknown_value(name: str, cell: str) -> Value | None:
+    """Of a column that no layout has. As text, pandas' 0.0 and a spreadsheet's FALSE would be true. None for a gap."""
+    if number := _WHOLE.fullmatch(cell):
+        return int(number[1])
+    return {"true": True, "false": False, "nan": None, "": None}.get(cell.lower(), plain(name, cell))
+
+
 def field_value(field: Field, cell: str) -> Value:
     if field.kind == "size":
         return field.check(whole(field.name, cell))
@@ -64,6 +71,14 @@ def with_point(name: str, cell: str, mark: str | None) -> str:
 
 def is_measurement(cell: str) -> bool:
     return cell.lower() in _PLACEHOLDERS or bool(_DECIMAL.fullmatch(cell))
+
+
+def adds_up(first: str | None, second: str | None, total: str | None) -> bool:
+    try:
+        *parts, both = (float((cell or "").replace(",", ".")) for cell in (first, second, total))
+    except ValueError:
+        return False
+    return both > 0 and math.isclose(sum(parts), both, rel_tol=0.01)
 
 
 def time_us(name: str, cell: str) -> float | None:

@@ -20,6 +20,7 @@ from kernelpick.engines.formats.text import CsvRow, Table, column_key, read_tabl
 # AITER's own inference, for tables from before the gfx column.
 _ARCH_OF_UNITS = {256: "gfx950", 304: "gfx942", 80: "gfx942"}
 _IGNORED_FROM_US = 10_000
+_MOE_FLAGS = ("run_1stage", "xbf16", "flat")
 # AITER appends the models' files to a table's own, so their rows come after all of its.
 _AFTER_BASE_FILE = 2**24
 
@@ -35,6 +36,8 @@ def read(path: Path, text: str, given: Target | None) -> Reading:
             reader.reading.rejected.append((f"line {row.line}", str(error)))
     if any(row.latency_us is None for row in reader.reading.rows):
         reader.reading.note("rows that have no real time answer without one, and lose to any timed rival")
+    if any(row.failure for row in reader.reading.rows):
+        reader.reading.note("rows that record an error over AITER's limit are kept, and lose to any rival without one")
     return reader.reading
 
 
@@ -82,7 +85,7 @@ class _Reader:
         if row.surplus:
             raise InputError(f"it has cells under no heading, such as {show(row.surplus[0])}")
         if row.missing > self._may_lack or (row.missing and self._has_slid(cell[self._last])):
-            raise InputError(f"it has {self._width - row.missing} cells for {self._width} columns")
+            cell = self._without_last_flag(row)
         family = self._family(*map(cell.get, self._keys))
         tokens = cells.whole(self._layout.tokens, cell[column_key(self._layout.tokens)])
         if cause := never_picked(self._op.rule, family, tokens):
@@ -119,6 +122,18 @@ class _Reader:
         """Where a short row lacks a cell in its middle, the last column that it needs holds the next one's."""
         return not last or (self._last in (self._time, *self._details) and not cells.is_measurement(last))
 
+    def _without_last_flag(self, row: CsvRow) -> dict[str, str]:
+        """Some of AITER's MoE rows have one flag fewer than their header. Their times show that the rest is whole."""
+        keys, texts = list(row.cells), list(row.cells.values())
+        flags = [key for key in keys if key in _MOE_FLAGS]
+        if flags and row.missing <= self._may_lack + 1 and cells.adds_up(*map(row.cells.get, ("us1", "us2", "us"))):
+            texts.insert(keys.index(flags[-1]), "")
+            moved = dict(zip(keys, texts, strict=False))
+            if keys.index("us") < keys.index(flags[0]) and not self._has_slid(moved[self._last]):
+                self.reading.note(f"rows that are one cell short after the time are taken to lack {flags[-1]}")
+                return moved
+        raise InputError(f"it has {self._width - row.missing} cells for {self._width} columns")
+
     def _read_family(self, *spelt: str | None) -> Values:
         return Values(
             (field.name, field.default if cell is None else cells.field_value(field, cell))
@@ -141,10 +156,8 @@ class _Reader:
             else:
                 config[name] = cells.whole(name, text)
         for key, name in self._extra.items():
-            if (text := cell[key]) and NAME.fullmatch(name):
-                config[name] = (
-                    int(text) if text.isascii() and text.isdigit() and len(text) < 19 else cells.plain(name, text)
-                )
+            if NAME.fullmatch(name) and (value := cells.unknown_value(name, cell[key])) is not None:
+                config[name] = value
         return Values(config)
 
     def _read_details(self, cell: dict[str, str]) -> dict[str, str]:

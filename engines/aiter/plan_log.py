@@ -12,6 +12,7 @@ from pathlib import Path
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.imported.rules import padded_sizes
+from kernelpick.core.spec.imported import OPS
 from kernelpick.core.values import Values
 from kernelpick.engines.aiter import logs
 from kernelpick.engines.aiter.keys import MOE, read_key
@@ -69,6 +70,8 @@ def _padding_step(call: ModelCall, sizes: Collection[int], draft: Draft) -> int:
     if call.op.startswith(MOE) or len(sizes) <= _MAX_SIZES:
         return 0
     draft.assume(f"a GEMM that missed at over {_MAX_SIZES} sizes is tuned at those that AITER pads them to")
+    if OPS[call.op.removesuffix("_kernels")].rule == "batched":  # Its kernel is picked by powers of two alone.
+        return 2
     return 1 if len({_padded(tokens, call, 1) for tokens in sizes}) <= _MAX_SIZES else 2
 
 

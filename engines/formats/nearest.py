@@ -76,6 +76,7 @@ def read(path: Path, text: str, given: Target | None, named: bool) -> Reading:
             raise InputError(f"{path} has the key {int(key)} twice; keep one")
         is_null = entry is None and op.name == "sglang.gemm"
         entries[int(key)] = Values() if is_null else _config(entry, f"{path}, key {key}")
+        _check_tile(op.name, family, entries[int(key)], f"{path}, key {key}")
     if entries:
         stack = version_key(toolchain.get("triton", ""))
         row = ImportedRow(
@@ -99,6 +100,18 @@ def _config(entry: object, place: str) -> Values:
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"{place} has {twice[0]} twice; keep one")
     return Values(zip(names, config.values(), strict=True))
+
+
+def _check_tile(op: str, family: Values, config: Values, place: str) -> None:
+    # vLLM's MoE launcher cuts the tile down, and the kernels for 16-bit activations load every scale.
+    if family["block_shape"] == NO_BLOCKS or op == "vllm.fused_moe" or family["dtype"].endswith("a16"):
+        return
+    block = int(family["block_shape"][:-1].partition(",")[2])
+    if (tile := config.get("BLOCK_SIZE_K")) and block % tile:
+        raise InputError(
+            f"{place}: BLOCK_SIZE_K is {tile}, which does not divide the scale block of {block}. The kernel takes one "
+            "scale for each tile, so its results would be wrong. Remove the entry, or tune it again"
+        )
 
 
 def _op(name: re.Match[str], has_version: bool, reading: Reading) -> str:

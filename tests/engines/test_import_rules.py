@@ -52,7 +52,8 @@ def test_gemm_tables(tmp_path, seed):
     lines = [gemm_row(m, kernel, us=m + 0.5, n=n) for m, kernel in rows.items()]
     plain = write(tmp_path / GEMM_FILE, GEMM_HEADER, *lines)
     batched = write(tmp_path / "a8w8_tuned_batched_gemm.csv", f"B,{GEMM_HEADER}", *(f"2,{line}" for line in lines))
-    snapshot = snapshot_of(plain, batched)
+    a8w8 = write(tmp_path / "a8w8_tuned_gemm.csv", GEMM_HEADER, *lines)
+    snapshot = snapshot_of(plain, batched, a8w8)
     for m in probes(rows, rng):
         choice, expected = ask(snapshot, GEMM, "gfx950", m, N=n, K=64), rules.aiter_gemm(rows, m, n)
         assert choice.config.get("kernelId") == expected, m
@@ -60,6 +61,7 @@ def test_gemm_tables(tmp_path, seed):
         assert choice.latency_us == (m + 0.5 if m in rows else None)
         choice = ask(snapshot, "aiter.a8w8_batched_gemm", "gfx950", m, B=2, N=n, K=64)
         assert choice.config.get("kernelId") == rules.aiter_batched_gemm(rows, m), m
+        assert ask(snapshot, "aiter.a8w8_gemm", "gfx950", m, N=n, K=64).config == choice.config, m
 
 
 @pytest.mark.parametrize("seed", range(4))

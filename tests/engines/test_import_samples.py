@@ -86,7 +86,8 @@ def test_gemm_tables(file, op, key):
     family, _, rows = largest_family(path, "M", "gfx", "cu_num", "N", "K", *key)
     snapshot, target = snapshot_of(path), f"{family.pop('gfx')}:{family.pop('cu_num')}"
     for m in EVERY_COUNT:
-        choice, row = ask(snapshot, op, target, m, **family), rules.aiter_gemm(rows, m, family["N"])
+        choice = ask(snapshot, op, target, m, **family)
+        row = rules.aiter_batched_gemm(rows, m) if op == "aiter.a8w8_gemm" else rules.aiter_gemm(rows, m, family["N"])
         assert {name: str(value) for name, value in choice.config.items()}.items() <= (row or {}).items()
         assert choice.config.get("kernelName") == (row and row["kernelName"])
         assert choice.latency_us == (float(row["us"]) or None if m in rows else None)

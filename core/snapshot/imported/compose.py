@@ -53,7 +53,7 @@ def _without_activation(subject: Subject) -> Subject:
 
 def first_activation(rows: Iterable[ImportedRow]) -> ImportedRow:
     """Of MoE rows that differ only in their activation, the one that AITER uses for all the other activations."""
-    return max(rows, key=lambda row: (row.stack, -row.place, preference(row), row.family["act_type"]))
+    return max(rows, key=lambda row: (row.generation, row.stack, -row.place, preference(row), row.family["act_type"]))
 
 
 def _any_activation(tables: Mapping[Subject, Sequence[ImportedRow]]) -> dict[Subject, list[ImportedRow]]:

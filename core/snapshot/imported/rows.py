@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,8 @@ NAME = re.compile(r"[A-Za-z_\[][\w.,()\[\]+-]{0,99}", re.ASCII)
 CELL = re.compile(r"(?![=+@-])[^\x00-\x1f\x7f\ud800-\udfff]{0,2000}|-(inf|[0-9.]{1,30}(e[+-]?[0-9]{1,3})?)")
 # The details of a file whose device only `--target` told.
 GIVEN_DEVICE = Values(device="given")
+# What AITER's tuners pass by default, by the column that records it: a GEMM's error, or that of a MoE's stage.
+_ERROR_LIMITS = {"errRatio": 0.05, "err_ratio": 0.05, "err": 0.1, "err1": 0.1, "err2": 0.1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,8 @@ class ImportedRow:
         place: Orders the rows that differ only in their activation, as AITER meets them.
         spelling: The device's name in the file's.
         origin: The file and line, for messages.
+        label: The user's name for the version that it was tuned on.
+        generation: Greater than that of the rows that it was imported to replace; else 0.
     """
 
     op: str
@@ -46,6 +51,14 @@ class ImportedRow:
     place: int = 0
     spelling: str = ""
     origin: str = field(default="", compare=False)
+    label: str = ""
+    generation: int = 0
+
+    @property
+    def failure(self) -> float:
+        """Its greatest recorded error that is over the limit; 0 if it has none."""
+        errors = ((_error(self.details.get(name, "")), limit) for name, limit in _ERROR_LIMITS.items())
+        return max((error for error, limit in errors if error > limit), default=0)
 
     @property
     def slot(self) -> tuple[Any, ...]:
@@ -69,11 +82,22 @@ def version_key(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"[0-9]{1,9}", version.partition("+")[0])[:3])
 
 
+def _error(cell: object) -> float:
+    """Tuners leave a negative one where the kernel did not run."""
+    text = str(cell).replace(",", ".")
+    try:
+        error = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return 0
+    return math.inf if error < 0 else error
+
+
 def preference(row: ImportedRow) -> tuple[Any, ...]:
     """The greatest stands. Times are compared only within one stack, and one that is missing never wins."""
-    content = canonical_json([row.entries, row.toolchain, row.spelling, row.details])
-    timed, named = row.latency_us is not None, row.details != GIVEN_DEVICE
-    return timed, named, row.stack, -(row.latency_us or 0), len(row.entries), -row.place, content
+    content = canonical_json([row.entries, row.toolchain, row.spelling, row.details, row.label])
+    failure, timed, named = row.failure, row.latency_us is not None, row.details != GIVEN_DEVICE
+    trust = not failure, row.generation, timed, named, row.stack, -failure
+    return *trust, -(row.latency_us or 0), len(row.entries), -row.place, content
 
 
 def by_slot(rows: Iterable[ImportedRow]) -> dict[tuple[Any, ...], list[ImportedRow]]:
@@ -90,7 +114,25 @@ def best(rivals: Sequence[ImportedRow]) -> ImportedRow:
 def standing(rivals: Sequence[ImportedRow]) -> ImportedRow:
     """The best, in the place of the first of its stack: a faster row for an activation does not move it back."""
     row = best(rivals)
-    return replace(row, place=min(each.place for each in rivals if each.stack == row.stack)) if row.place else row
+    peers = (each for each in rivals if (each.generation, each.stack) == (row.generation, row.stack))
+    return replace(row, place=min(each.place for each in peers)) if row.place else row
+
+
+def labelled(
+    known: Iterable[ImportedRow], incoming: Sequence[ImportedRow], label: str, generation: int
+) -> list[ImportedRow]:
+    """A `generation` above 0 is for rows that replace their rivals. Other rows join those that have their label."""
+    slots, rows = by_slot(known), [replace(row, label=label) for row in incoming]
+    given = {}
+    for slot, own in by_slot(rows).items():
+        latest = max((row.generation for row in slots[slot]), default=0)
+        if not generation:
+            given[slot] = max((row.generation for row in slots[slot] if row.label == label), default=0)
+        elif latest and set(own) == {replace(row, generation=0) for row in slots[slot] if row.generation == latest}:
+            given[slot] = latest
+        else:
+            given[slot] = max(generation, latest + 1)
+    return [replace(row, generation=given[row.slot]) for row in rows]
 
 
 def judge(known: Iterable[ImportedRow], incoming: Sequence[ImportedRow]) -> tuple[list[Verdict], list[ImportedRow]]:
@@ -136,9 +178,12 @@ class _Contest:
 
 def _conflict(row: ImportedRow, rival: ImportedRow) -> str:
     causes = (
+        "records no error over the limit",
+        "came later, with --replace",
         "has a real time",
         "names the device itself",
         "is from a later layout or version",
+        "records a smaller error",
         "is faster",
         "has more entries",
         "comes first in its table",
@@ -146,4 +191,5 @@ def _conflict(row: ImportedRow, rival: ImportedRow) -> str:
     )
     ours, theirs = preference(row), preference(rival)
     cause = next(cause for cause, a, b in zip(causes, ours, theirs, strict=True) if a != b)
-    return f"{'replaces' if ours > theirs else 'gives way to'} {rival.origin}: the one that stands {cause}"
+    other = rival.origin + (f" ({rival.label})" if rival.label else "")
+    return f"{'replaces' if ours > theirs else 'gives way to'} {other}: the one that stands {cause}"
