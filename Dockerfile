@@ -16,8 +16,8 @@ FROM ${TUNER_BASE} AS tuner
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     --mount=source=scripts/torch_guard.py,target=/torch_guard.py \
     python3 /torch_guard.py python3 -m pip install --no-cache-dir "$(echo /wheel/*.whl)[rocm,postgres]"
-# The server's user owns the volume, whichever image mounts it first.
-RUN install -d -o 10001 -g 10001 /data
+# The server's user owns the volume and the database, whichever image comes first. The tuner is root, and may write both.
+RUN install -d -o 10001 -g 10001 /data && install -m 644 -o 10001 -g 10001 /dev/null /data/kernelpick.db
 ENV KERNELPICK_DB=/data/kernelpick.db
 VOLUME /data
 ENTRYPOINT ["kernelpick"]

@@ -89,3 +89,13 @@ def test_the_commands_run(db, tmp_path):
     assert gemm_row(16) in (tuned / GEMM_FILE).read_text()
     with Store(db) as store:
         assert [(each["channel"], each["status"]) for each in store.campaigns()] == [("canary", "finished")]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, as the tuner's image is")
+def test_the_database_that_the_tuners_image_writes_is_the_servers(tmp_path):
+    text = (ROOT / "Dockerfile").read_text()
+    step = next(line for line in text.splitlines() if line.startswith("RUN install -d"))
+    subprocess.run(step.removeprefix("RUN ").replace("/data", str(tmp_path)), shell=True, check=True)
+    run("import", write(tmp_path / GEMM_FILE, GEMM_HEADER, gemm_row(1)), "--db", db := tmp_path / "kernelpick.db")
+    assert db.stat().st_size
+    assert f"USER {db.stat().st_uid}:{db.stat().st_gid}" in text
