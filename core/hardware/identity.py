@@ -33,7 +33,9 @@ def identify(device: DeviceProperties) -> Target:
     fitting = by_chip or [product for product in kin if _fits(product, device)]
     if len(fitting) > 1:
         by_clock = [product for product in fitting if device.clock_mhz and product.clock_mhz == device.clock_mhz]
-        fitting = by_clock or [product for product in fitting if product is product_named(device.name)]
+        fitting = by_clock or fitting
+    if len(fitting) > 1:
+        fitting = [product for product in fitting if product is product_named(device.name)]
     return Target(arch, device.units, fitting[0].name if len(fitting) == 1 else None)
 
 

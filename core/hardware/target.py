@@ -16,7 +16,7 @@ _FACTS = json.loads(resources.files("kernelpick.configs").joinpath("devices.json
 _ARCH = re.compile(r"gfx(9|1[0-9])[0-9][0-9a-f]|sm_[0-9]{2,3}")
 _FEATURE = re.compile(r":(sramecc|xnack)[+-]")
 # "AMD Instinct MI300X VF", "AMD_Instinct_MI325_OAM": the OAM spellings drop the X.
-_INSTINCT = re.compile(r"(?:amd[ _])?(?:instinct[ _])?(mi3[0-9]{2})([ax]?)(?:[ _](?:vf|hf|oam))*")
+_INSTINCT = re.compile(r"(?:amd[ _])?(?:instinct[ _])?(mi3[0-9]{2})([apx]?)(?:[ _](?:vf|hf|oam))*")
 _NVIDIA_NAMES = {"nvidia h100 80gb hbm3": "h100", "nvidia h200": "h200"}
 MAX_UNITS = 4096
 

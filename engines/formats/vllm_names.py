@@ -12,6 +12,7 @@ _NAMES = {
     "mi308x": ("AMD_Instinct_MI308X", "AMD_Instinct_MI308X_OAM", "MI308X"),
     "mi355x": ("AMD_Instinct_MI355X", "AMD_Instinct_MI355_OAM"),
     "mi350x": ("AMD_Instinct_MI350X", "AMD_Instinct_MI350_OAM"),
+    "mi350p": ("AMD_Instinct_MI350P",),
     "h100": ("NVIDIA_H100_80GB_HBM3",),
     "h200": ("NVIDIA_H200",),
 }

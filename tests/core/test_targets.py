@@ -100,6 +100,8 @@ def amd(tmp_path):
         ("gfx950", 256, MI355X_BYTES, {"chip": "75a0", "clock_rate": 2400_000}, "mi350x"),
         ("gfx950", 256, MI355X_BYTES, {"clock_rate": 2400_000}, "mi355x"),
         ("gfx950", 256, MI355X_BYTES, {"clock_rate": 2200_000}, "mi350x"),
+        ("gfx950", 128, MI355X_BYTES // 2, {"chip": "75b8", "clock_rate": 2200_000}, "mi350p"),
+        ("gfx950", 128, MI355X_BYTES // 2, {"clock_rate": 2400_000}, "mi355x:128"),
         ("gfx942", 38, 25767706624, {"clock_rate": 1950_000}, "mi300x:38"),
         ("gfx942", 38, MI300X_BYTES, {"chip": "74a1"}, "mi300x:38"),
         ("gfx942", 152, MI325X_BYTES // 2, {}, "mi325x:152"),
@@ -130,6 +132,12 @@ def test_identity_comes_from_properties_whatever_the_name(amd, arch, units, memo
 )
 def test_the_name_only_breaks_a_tie(amd, name, expected):
     assert identify(amd(name, "gfx950", 256, MI355X_BYTES)).name == expected
+
+
+def test_an_mi350p_is_not_taken_for_half_an_mi350x(amd):
+    names = {"AMD Instinct MI350P": "mi350p", "AMD Instinct MI350X": "mi350x:128", "": "gfx950:128"}
+    for name, expected in names.items():
+        assert identify(amd(name, "gfx950", 128, MI355X_BYTES // 2, clock_rate=2200_000)).name == expected
 
 
 @pytest.mark.parametrize(
