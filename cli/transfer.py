@@ -92,7 +92,9 @@ def export(
             notes += (f"delete {output / name}, which is no longer live" for name in folder.earlier())
             raise InputError("\n  ".join([problem, *notes]))
         notes += (f"removed {name}, which is no longer live" for name in folder.write(files))
-        notes.append(_USE[kind].format(output.absolute()))
+        # SGLang fails on a folder that has no MoE files.
+        if kind is not Format.SGLANG or any(name.startswith("configs/") for name in files):
+            notes.append(_USE[kind].format(output.absolute()))
         details, what = {"files": sorted(files), "notes": notes}, f"{len(files)} file{'s' * (len(files) > 1)}"
         if not as_json:
             note("\n".join(notes))

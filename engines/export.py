@@ -27,7 +27,9 @@ def for_aiter(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | Non
 
 
 def for_sglang(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
-    return sglang.snapshot_files(snapshot(), target), []
+    files = sglang.snapshot_files(snapshot(), target)
+    is_dense = any(name.startswith("gemm/") for name in files)
+    return files, ["SGLang reads the files below gemm/ only from its own tree; copy them there"] * is_dense
 
 
 def for_vllm(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:

@@ -159,3 +159,11 @@ def test_a_moe_row_is_kept_without_one_flag_but_not_without_any_cell_before(tmp_
         assert (clean[0] in found.rows, len(found.readings[0].rejected)) == (
             (True, 0) if column in ("run_1stage", "xbf16", "flat") else (False, 1)
         ), column
+
+
+def test_sglangs_variable_is_advised_only_for_a_folder_that_it_can_read(tmp_path):
+    names = f"N=8,K=4,device_name={H100},dtype=fp8_w8a8,block_shape=[128, 128].json", f"E=8,N=4,device_name={H100}.json"
+    for name, is_advised in zip(names, (False, True), strict=True):
+        run("import", write(tmp_path / "sglang" / name, {"1": {"BLOCK_SIZE_K": 64}}))
+        notes = run_json("export", "--format", "sglang", "-o", tmp_path / "out")["notes"]
+        assert ("SGLANG_MOE_CONFIG_DIR" in notes[-1], "below gemm/" in notes[0]) == (is_advised, True)
