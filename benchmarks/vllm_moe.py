@@ -30,9 +30,9 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.values import Values, spell
 from kernelpick.engines.vllm.triton_moe import problem
 from kernelpick.engines.vllm.triton_moe.definition import make_op
-from kernelpick.engines.vllm.triton_moe.excerpt import installed
 from kernelpick.engines.vllm.triton_moe.fields import NAME, TOKENS
 from kernelpick.engines.vllm.triton_moe.files import tuned_files
+from kernelpick.engines.vllm.triton_moe.installation import installed
 from kernelpick.engines.vllm.triton_moe.launch import launcher, this_device
 from kernelpick.engines.vllm.triton_moe.loader import Config, Loader
 from kernelpick.engines.vllm.triton_moe.stand_ins import Platform

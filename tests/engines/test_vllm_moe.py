@@ -13,13 +13,15 @@ import torch
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.engines.vllm.triton_moe import problem
 from kernelpick.engines.vllm.triton_moe.definition import make_op
-from kernelpick.engines.vllm.triton_moe.excerpt import installed
 from kernelpick.engines.vllm.triton_moe.fields import NAME
 from kernelpick.engines.vllm.triton_moe.files import tuned_files
+from kernelpick.engines.vllm.triton_moe.installation import installed
 from kernelpick.engines.vllm.triton_moe.loader import Loader
 from kernelpick.engines.vllm.triton_moe.op import OP
 from kernelpick.engines.vllm.triton_moe.stand_ins import Platform
 from kernelpick.kernels import Inputs
+from scripts import fetch_vllm
+from tests.support import real_vllm
 from tests.support.harness import run_json, write_campaign
 from tests.support.kernel_checks import assert_matches_reference, sample_candidates, target_for
 from tests.support.mock_vllm import FAMILY, SPEC, promotion, snapshot_of, write_vllm
@@ -44,6 +46,22 @@ def test_the_sorting_holds_each_pair_once_under_its_expert_and_fits_vllms_length
         real = order < len(ids)
         assert order[real].sort().values.tolist() == list(range(len(ids)))
         assert torch.equal(ids[order[real]], owners[real])
+
+
+@pytest.mark.parametrize("release", real_vllm.RELEASES)
+def test_other_ranks_pairs_get_tiles_only_where_that_vllm_gives_them_some(release, monkeypatch):
+    real_vllm.environment(release)
+    monkeypatch.setitem(sys.modules, "regex", None)
+    root, h100 = fetch_vllm.folders(release)[0] / "vllm", Platform(lambda: (parse_target("h100"), "NVIDIA H100"))
+    op, shape = make_op(root, h100), SPEC.shape(SMALL | {"tokens": 37, "experts": 3, "top_k": 2, "expert_ranks": 2})
+    assert Loader(root, h100).chosen(shape)["BLOCK_SIZE_M"]
+    given, skips = op.inputs(shape, Inputs("cpu")), release != "0.26.0"
+    own = given["topk_ids"] >= 0
+    for order, total in zip(given["order"], given["totals"][:, 0], strict=True):
+        reached = sorted(pair for pair in order[:total].tolist() if pair < own.numel())
+        assert reached == [pair for pair, is_own in enumerate(own.flatten()) if is_own or not skips]
+    assert given["up"][own].isnan().all()
+    assert given["down"][~own].eq(0).all() == skips
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp8_block"])
@@ -121,7 +139,7 @@ def test_it_compiles_without_a_gpu(tmp_path, target):
 _BOTH_WAYS = """
 import json
 from kernelpick.core.hardware.target import parse_target
-from kernelpick.engines.vllm.triton_moe import excerpt
+from kernelpick.engines.vllm.triton_moe import installation
 from kernelpick.engines.vllm.triton_moe import launch
 from kernelpick.engines.vllm.triton_moe import op
 from kernelpick.engines.vllm.triton_moe import stand_ins
@@ -132,7 +150,7 @@ compiler = Compiler(print, [], parse_target("h100"), 2**18)
 shape = op.OP.spec.shape({"tokens": 64, "model_dim": 2048, "inter_dim": 512, "experts": 128, "top_k": 8})
 config = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 4}
 for any_count in (True, False):
-    run = launch.launcher(excerpt.installed(), stand_ins.Platform(launch.this_device), any_count)
+    run = launch.launcher(installation.installed(), stand_ins.Platform(launch.this_device), any_count)
     run(config, **op.OP.inputs(shape, Inputs("meta")))
 print(json.dumps([kernel.asm["ptx"] for kernel in compiler._kernels]))
 """

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import resource
 import signal
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,15 @@ _ROLES: dict[str, Any] = {"compiler": Compiler, "measurer": Measurer, "sizer": S
 _ALARM_GRACE_S = 30
 
 
+class _Forwarder(logging.Handler):
+    def __init__(self, send: Callable[[tuple[str, str]], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(("warning", record.getMessage()))
+
+
 def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...]) -> None:
     Path(log).unlink()  # The parent holds it open.
     # With core dumps on, ROCm answers a fault by writing the GPU's whole memory to disk.
@@ -34,7 +45,10 @@ def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...
         connection.send(("note", payload))
 
     try:
+        # While ops load, a warning says why one will be missing.
+        logging.getLogger("kernelpick").addHandler(forwarder := _Forwarder(connection.send))
         worker = _ROLES[role](note, *arguments)
+        logging.getLogger("kernelpick").removeHandler(forwarder)
         answer: tuple[str, Any] = "result", None
         while True:
             signal.alarm(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import multiprocessing.forkserver
@@ -62,6 +63,11 @@ class ShapeDeclined(SetupError):
 
 
 Cancelled = Callable[[], bool]
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    _log.warning("%s", message)
 
 
 def never() -> bool:
@@ -167,6 +173,8 @@ class Child:
                 raise ShapeDeclined(payload)
             if kind == "note":
                 note, heard = payload, time.monotonic()
+            elif kind == "warning":
+                warn_once(payload)
             elif kind == "lost":
                 raise self._lose(payload[0], payload[1], note)
             else:

@@ -10,6 +10,7 @@ from typing import Any
 from kernelpick.core.spec.op import Default, Param
 from kernelpick.engines.vllm.triton_moe import problem
 from kernelpick.engines.vllm.triton_moe.fields import FIELDS, NAME, REQUIRES, SCALE_BLOCK
+from kernelpick.engines.vllm.triton_moe.installation import skips_other_ranks
 from kernelpick.engines.vllm.triton_moe.launch import launcher, this_device
 from kernelpick.engines.vllm.triton_moe.loader import Loader
 from kernelpick.engines.vllm.triton_moe.stand_ins import Platform
@@ -91,7 +92,7 @@ def make_op(root: Path, platform: Platform | None = None) -> Op:
             Variant("torch", eager, supports="backend == 'cpu'"),
         ],
         defaults=[Default("shipped", {}), Default("heuristic", {}), Default("torch", {})],
-        inputs=problem.inputs,
+        inputs=problem.inputs_of_own_pairs if skips_other_ranks(root) else problem.inputs,
         reference=problem.reference,
         tolerance=_tolerance,
         cold=["w1", "w1_scale", "w2", "w2_scale"],

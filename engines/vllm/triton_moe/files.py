@@ -20,8 +20,8 @@ from kernelpick.core.snapshot.winners import Promotion
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Values, spell
 from kernelpick.engines.formats.vllm_names import device_names, moe_file_name
-from kernelpick.engines.vllm.triton_moe.excerpt import installed
 from kernelpick.engines.vllm.triton_moe.fields import NAME
+from kernelpick.engines.vllm.triton_moe.installation import installed
 from kernelpick.engines.vllm.triton_moe.loader import QUANTISATION, Config, Loader
 from kernelpick.engines.vllm.triton_moe.stand_ins import Platform
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import CPU, PRODUCTS, Target, parse_target
+from kernelpick.engines.excerpt import Excerpt
 from kernelpick.engines.formats.vllm_names import device_names
 from kernelpick.engines.vllm.triton_moe import problem
-from kernelpick.engines.vllm.triton_moe.excerpt import MOE, Excerpt
+from kernelpick.engines.vllm.triton_moe.installation import MOE
 from kernelpick.engines.vllm.triton_moe.loader import QUANTISATION
 from kernelpick.engines.vllm.triton_moe.stand_ins import Platform, stand_ins
 from kernelpick.kernels.authoring.launch import cdiv, tl, triton

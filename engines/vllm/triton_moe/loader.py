@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelpick.engines.vllm.triton_moe.excerpt import MOE, Excerpt
+from kernelpick.engines.excerpt import Excerpt
 from kernelpick.engines.vllm.triton_moe.fields import SCALE_BLOCK
+from kernelpick.engines.vllm.triton_moe.installation import MOE
 from kernelpick.engines.vllm.triton_moe.stand_ins import Platform, stand_ins
 
 Config = dict[str, Any]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from kernelpick.engines.vllm.triton_moe.excerpt import installed
 from kernelpick.engines.vllm.triton_moe.fields import NAME
+from kernelpick.engines.vllm.triton_moe.installation import installed
 
 if TYPE_CHECKING:
     from kernelpick.kernels.authoring.op import Op
@@ -21,7 +21,7 @@ def _load() -> Op | None:
         op = make_op(root)
         _ = op.spec
     except Exception as error:  # noqa: BLE001 - vLLM's code, of a release that may be unknown.
-        message = "kernelpick: %s is not available, since the vLLM in %s cannot be used: %r"
+        message = "%s is not available, since the vLLM in %s cannot be used: %r"
         logging.getLogger("kernelpick").warning(message, NAME, root, error)
         return None
     return op

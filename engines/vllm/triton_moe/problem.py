@@ -101,6 +101,16 @@ def inputs(shape: Shape, new: Inputs) -> dict[str, Any]:
     }
 
 
+def inputs_of_own_pairs(shape: Shape, new: Inputs) -> dict[str, Any]:
+    """The sorting ends before the other ranks' pairs, whose results are then never written."""
+    given = inputs(shape, new)
+    if shape["expert_ranks"] > 1 and new.generator is not None:
+        others, tiles = given["topk_ids"] < 0, given["totals"].new_tensor(ROW_TILES)[:, None]
+        given["totals"][:, :4] += int(others.sum()) // -tiles * tiles
+        given["up"][others] = given["down"][others] = 0
+    return given
+
+
 def _values(codes: Tensor, scale: Tensor | None) -> Tensor:
     if scale is None:
         return codes.float()

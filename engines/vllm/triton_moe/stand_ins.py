@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import runpy
 from collections.abc import Callable
 from pathlib import Path
@@ -79,4 +80,5 @@ class _Silence:
 
 
 def stand_ins(root: Path, platform: Platform, folder: Path | None = None) -> dict[str, Any]:
-    return {"current_platform": platform, "envs": _Settings(root, folder), "logger": _Silence()}
+    """vLLM's `re` is the package `regex`, which its files alone do not bring."""
+    return {"current_platform": platform, "envs": _Settings(root, folder), "logger": _Silence(), "re": re}

@@ -14,9 +14,9 @@ from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.values import Values, content_hash
 from kernelpick.engines.vllm.config_files import snapshot_files
-from kernelpick.engines.vllm.triton_moe.excerpt import installed
 from kernelpick.engines.vllm.triton_moe.fields import NAME
 from kernelpick.engines.vllm.triton_moe.files import files_for, tuned_files
+from kernelpick.engines.vllm.triton_moe.installation import installed
 
 VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
 # Marks a folder as the plugin's own.

@@ -1,7 +1,7 @@
-"""Running single functions of the installed vLLM from its source files, without importing it.
+"""Running single functions of an installed engine from its source files, without importing it.
 
-Importing vLLM's MoE module takes seconds in each compiling child, needs its compiled extensions, and switches
-Triton off where there is no GPU. So a function is compiled alone, unchanged, with the definitions that it names.
+Importing vLLM or AITER takes seconds in each compiling child, and needs compiled extensions and a GPU.
+So a function is compiled alone, unchanged, with the definitions that it names.
 """
 
 from __future__ import annotations
@@ -17,22 +17,19 @@ from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-PACKAGE = "vllm"
-MOE = "vllm.model_executor.layers.fused_moe.fused_moe"
 
-
-def installed() -> Path | None:
-    """The folder of the `vllm` that an import would find, if it has the MoE kernel's file."""
+def package_with(module: str) -> Path | None:
+    """The folder of the package that an import would find, if it has this module's file."""
     try:
-        spec = importlib.util.find_spec(PACKAGE)
+        spec = importlib.util.find_spec(module.partition(".")[0])
     except (ImportError, ValueError):
         return None
     folders = map(Path, spec.submodule_search_locations or ()) if spec else ()
-    return next((folder for folder in folders if _file(folder, MOE).is_file()), None)
+    return next((folder for folder in folders if file_of(folder, module).is_file()), None)
 
 
 class Excerpt:
-    """`given` holds stand-ins by name, which take the place of whatever vLLM imports under that name."""
+    """`given` holds stand-ins by name, which take the place of whatever the package imports under that name."""
 
     def __init__(self, root: Path, given: Mapping[str, Any]) -> None:
         self._root, self._given = root, given
@@ -43,7 +40,7 @@ class Excerpt:
         if module not in self._scopes:
             self._scopes[module] = {
                 "__name__": module,
-                "__file__": str(_file(self._root, module)),
+                "__file__": str(file_of(self._root, module)),
                 "__builtins__": vars(builtins) | {"__import__": self._import},
             }
         return self._scopes[module]
@@ -62,7 +59,7 @@ class Excerpt:
             return
         if name in self._given:
             scope[name] = self._given[name]
-        elif statement := _definitions(_file(self._root, module)).get(name):
+        elif statement := _definitions(file_of(self._root, module)).get(name):
             # With the file's own name and lines, since Triton reads a kernel's text from there.
             code = compile(ast.Module([statement], []), scope["__file__"], "exec", __future__.annotations.compiler_flag)
             scope[name] = None  # It may name itself.
@@ -76,7 +73,7 @@ class Excerpt:
     def _import(self, module: str, scope: Any = None, local: Any = None, names: Sequence[str] = (), up: int = 0) -> Any:
         if up:
             module = importlib.util.resolve_name("." * up + module, _package_of(scope))
-        if module.partition(".")[0] != PACKAGE:
+        if module.partition(".")[0] != self._root.name:
             return builtins.__import__(module, scope, local, names)
         if not names:
             raise ImportError(f"{scope['__file__']} needs all of {module}")
@@ -88,7 +85,7 @@ def _package_of(scope: Mapping[str, Any]) -> str:
     return module if scope["__file__"].endswith("__init__.py") else module.rpartition(".")[0]
 
 
-def _file(root: Path, module: str) -> Path:
+def file_of(root: Path, module: str) -> Path:
     path = root.joinpath(*module.split(".")[1:])
     return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
