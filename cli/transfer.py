@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
     from kernelpick.core.snapshot.document import Snapshot
     from kernelpick.core.snapshot.imported.rows import ImportedRow
+    from kernelpick.core.usage.counts import Usage
 
 _TIMEOUT_S = 300.0
 _MAX_LABEL = 100
@@ -46,12 +47,14 @@ class Format(enum.StrEnum):
     SNAPSHOT = "snapshot"
     BUNDLE = "bundle"
     AITER = "aiter"
+    AITER_UNTUNED = "aiter-untuned"
     VLLM = "vllm"
     SGLANG = "sglang"
 
 
 _USE = {
     Format.AITER: "AITER reads a table from its variable, such as AITER_CONFIG_FMOE, in place of all its own files",
+    Format.AITER_UNTUNED: "AITER's tuners read these lists, and so does `kernelpick plan FILE... --engine aiter`",
     Format.VLLM: "vLLM reads the Triton MoE files with VLLM_TUNED_CONFIG_FOLDER={}, others only from its own folders",
     Format.SGLANG: "SGLang reads the MoE files with SGLANG_MOE_CONFIG_DIR={}, in place of all its own",
 }
@@ -63,7 +66,7 @@ def export(
         typer.Option(
             "--format",
             help="snapshot: the live one, for Resolver(path). bundle: all results, for import. "
-            "aiter, vllm, sglang: that engine's own files.",
+            "aiter, vllm, sglang: that engine's own files. aiter-untuned: the reported misses, as AITER's lists.",
         ),
     ],
     output: Annotated[Path, typer.Option("-o", "--output", help="The file to write; for an engine, the folder.")],
@@ -89,6 +92,8 @@ def export(
         if not files:
             fix = "Import its files" + (" or tune vllm.triton_moe" if kind is Format.VLLM else "") + ", and publish"
             problem = f"the live snapshot has nothing for {kind}{f' on {device}' if device else ''}. {fix}"
+            if kind is Format.AITER_UNTUNED:
+                problem = f"no engine on {device or 'an AMD GPU'} has reported a miss that AITER's tables could hold"
             notes += (f"delete {output / name}, which is no longer live" for name in folder.earlier())
             raise InputError("\n  ".join([problem, *notes]))
         notes += (f"removed {name}, which is no longer live" for name in folder.write(files))
@@ -133,6 +138,10 @@ class _Origin:
         with existing_store(self._db, self._channel) as store:
             return store.imported_rows()
 
+    def usage(self) -> Sequence[Usage]:
+        with existing_store(self._db, self._channel) as store:
+            return store.usage()
+
     def bundle(self, with_trials: bool) -> tuple[str, dict[str, int]]:
         if not self.source:
             with existing_store(self._db, self._channel) as store:
@@ -155,7 +164,7 @@ class _Origin:
 
 def _engine_files(kind: Format, target: Target | None, origin: _Origin) -> tuple[dict[str, str], list[str]]:
     # The others are made here from the snapshot, since an installed engine adds what the server cannot know.
-    if origin.source and kind is Format.AITER:
+    if origin.source and kind not in (Format.VLLM, Format.SGLANG):
         try:
             answer = json.loads(origin.ask(kind, target=target.name if target else ""))
             files = {name: str(text) for name, text in answer["files"].items()}
@@ -168,7 +177,8 @@ def _engine_files(kind: Format, target: Target | None, origin: _Origin) -> tuple
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not name.isprintable():
                 raise ServerError(f"the server names a file outside the folder, {show(name)}. Nothing was written")
     else:
-        files, notes = entry_points(group="kernelpick.exports")[kind].load()(origin.snapshot, origin.rows, target)
+        write = entry_points(group="kernelpick.exports")[kind].load()
+        files, notes = write(origin.snapshot, origin.rows, target, origin.usage)
     return files, notes
 
 

@@ -1,7 +1,7 @@
 """Each engine's tuned files. The command line and the server both find these as `kernelpick.exports` entry points.
 
-A writer takes what gives the live snapshot, what gives its imported rows, and the target, if only one is wanted. It
-returns each file's text by its path, and notes for the user.
+A writer takes what gives the live snapshot, what gives its imported rows, the target, if only one is wanted, and what
+gives the reported usage. It returns each file's text by its path, and notes for the user.
 """
 
 from __future__ import annotations
@@ -11,28 +11,35 @@ from collections.abc import Callable, Sequence
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.imported.rows import ImportedRow
+from kernelpick.core.usage.counts import Usage
 from kernelpick.engines import sglang
 from kernelpick.engines.aiter import export as aiter
+from kernelpick.engines.aiter.untuned import untuned_files
 from kernelpick.engines.aiter.versions import versions
 from kernelpick.engines.vllm import config_files as vllm
 from kernelpick.engines.vllm.triton_moe.files import tuned_files
 
 Rows = Callable[[], Sequence[ImportedRow]]
+Usages = Callable[[], Sequence[Usage]]
 Export = tuple[dict[str, str], list[str]]
 
 
-def for_aiter(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
+def for_aiter(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:
     found = rows()
     return aiter.row_files(found, target), [*aiter.cautions(found, target), *versions(found, target)]
 
 
-def for_sglang(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
+def for_aiter_tuners(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:
+    return untuned_files(snapshot(), usage(), target)
+
+
+def for_sglang(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:
     files = sglang.snapshot_files(snapshot(), target)
     is_dense = any(name.startswith("gemm/") for name in files)
     return files, ["SGLang reads the files below gemm/ only from its own tree; copy them there"] * is_dense
 
 
-def for_vllm(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None) -> Export:
+def for_vllm(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:
     live = snapshot()
     files = vllm.snapshot_files(live, target, every_name=target is not None)
     tuned, notes = tuned_files(live, target)

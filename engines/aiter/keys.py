@@ -15,6 +15,7 @@ from kernelpick.engines.planner.rows import Cells
 
 MOE = "aiter.fmoe"
 BF16 = "aiter.bf16_gemm"
+TORCH_DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16"}
 TUNED_TABLES = (
     BF16,
     "aiter.a8w8_gemm",

@@ -53,8 +53,8 @@ def add_exports(app: FastAPI, live: Live, reader: Reader, fetches: Fetches) -> N
             return await tagged(
                 snapshot.digest, channel, if_none_match, lambda: snapshot.to_json(device.arch if device else None)
             )
-        rows = live.store(parse_channel(channel)).imported_rows
-        files, notes = await reader.run(lambda: writers[format].load()(lambda: snapshot, rows, device))
+        store, write = live.store(parse_channel(channel)), writers[format].load
+        files, notes = await reader.run(lambda: write()(lambda: snapshot, store.imported_rows, device, store.usage))
         if JSON in accept:
             return Response(canonical_json({"files": files, "notes": notes}), media_type=JSON)
         return Response(await reader.run(lambda: _archive(files)), media_type=TAR)
