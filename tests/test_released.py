@@ -12,7 +12,7 @@ import torch
 from kernelpick import kernels
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.values import Values
-from kernelpick.kernels.ops import gdn_decode
+from kernelpick.kernels.ops import gemm
 from kernelpick.kernels.runtime import dispatch, hardware
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
@@ -89,7 +89,7 @@ def test_stored_winners_are_current_until_their_source_changes(stored, monkeypat
     assert dispatch.choice_for(ops.TWICE, -1, {"tokens": 8, "width": 64}).match == "exact"
     ops.negated[(1,)](torch.ones(32), torch.empty(32), 32)
     assert ops.negated.choice.match == "exact"
-    assert gdn_decode.OP.spec.is_current("aiter", snapshot.ops["gdn_decode"].variants["aiter"].source)
+    assert gemm.OP.spec.is_current("aiter", snapshot.ops["gemm"].variants["aiter"].source)
     monkeypatch.setattr(ops, "FACTOR", 3)
     assert "source has changed" in dispatch.choice_for(replace(ops.TWICE), -1, {"tokens": 8, "width": 64}).reason
 

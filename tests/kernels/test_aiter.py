@@ -20,6 +20,7 @@ from kernelpick.tuner.family import peers
 from kernelpick.tuner.workflows import selftest
 from kernelpick.tuner.workflows.screening import screener
 from tests.cli.test_doctor import HEALTHY
+from tests.kernels.test_gdn_decode import OVERFLOWING, extreme_decays
 from tests.support.harness import ROOT, write_campaign
 from tests.support.in_process import run_json
 from tests.support.kernel_checks import INTERPRETED, assert_matches_reference, assert_near, forced, target_for
@@ -156,14 +157,23 @@ def test_the_gated_delta_net_keeps_our_contract_with_any_legal_tiling(aiter, sta
             op.runs["aiter"](AITER.config, *(arguments | change).values())
 
 
+@pytest.mark.interpreted
+@interpreted_only
+def test_the_gated_delta_net_decays_rightly_where_aiters_factors_overflow(aiter):
+    call, wanted = extreme_decays("cpu", OVERFLOWING)
+    with forced(gdn_decode.OP, lambda shape: AITER):
+        assert call() == pytest.approx(wanted, abs=2e-5)
+
+
 GUARD = """
 import dataclasses, torch
 from kernelpick.kernels import Variant
-from kernelpick.kernels.shared.aiter.device import guard_slots
+from kernelpick.kernels.shared.aiter.device import guard
 from kernelpick.kernels.ops import moe_sort
 
 def run(config, ids, order, tiles, experts):
-    guard_slots((1, 1, 1), ids, tiles, order, order, ids.bool(), len(ids), experts, 256)
+    gates = ids.float(), ids.bfloat16()
+    guard((1, 1, 1), ids, tiles, order, order, ids.bool(), *gates, *gates, len(ids), experts, 2, 256)
 
 GUARD = dataclasses.replace(moe_sort.OP, name="guard", variants=[*moe_sort.OP.variants, Variant("guard", run)])
 """

@@ -1,3 +1,5 @@
+import decimal
+
 import pytest
 import torch
 
@@ -104,6 +106,41 @@ def test_indices_outside_the_pool_touch_nothing(device, slots):
     for what, (around, out) in every_variant(OP, device, call):
         assert (around != 1).flatten(1).any(1).nonzero().flatten().tolist() == ([4] if 3 in slots else []), what
         assert (out != 7).flatten(1).any(1).tolist() == [slot == 3 for slot in slots], what
+
+
+# Each is A_log, a and dt_bias.
+OVERFLOWING = [
+    (-1, 0.5, 0.25),
+    (96, -160, 0),
+    (96, -96, 0.5),
+    (200, -100, -101),
+    (89, 0, 0),
+    (5, -4.5, 0),
+    (-110, 90, 0),
+]
+
+
+def extreme_decays(device, gates):
+    """A call that gives each head's decay, as what is left of a state of ones, and the decays in 200 digits."""
+    given = arguments(device, tokens=1, value_heads=len(gates), value_dim=32)
+    a_log, a, dt_bias = torch.tensor(gates, device=device).bfloat16().T
+    given |= {"A_log": a_log.float(), "a": a[None, None], "dt_bias": dt_bias, "b": torch.full_like(given["b"], -200)}
+    wanted = []
+    with decimal.localcontext(prec=200, traps=[]):
+        for rate, *terms in zip(*(map(decimal.Decimal, t.tolist()) for t in (a_log, a, dt_bias)), strict=True):
+            x = sum(terms)
+            log_softplus = x if x < -300 else (x if x > 300 else (1 + x.exp()).ln()).ln()
+            wanted.append(float((-(rate + log_softplus).exp()).exp()))
+    return lambda: decoded(given, state=torch.ones_like(given["state"]), indices=[0])[0][0, :, 0, 0].tolist(), wanted
+
+
+@pytest.mark.interpreted
+def test_the_decay_is_right_for_any_finite_gates(device):
+    largest = [(3e38, -3e38, 0), (3e38, -3e38, -3e38), (-89, 3e38, 3e38), (-3e38, 3e38, 3e38), (3e38, 3e38, 3e38)]
+    call, wanted = extreme_decays(device, OVERFLOWING + largest)
+    assert sum(0.01 < decay < 0.99 for decay in wanted) == 6
+    for what, decays in every_variant(OP, device, call):
+        assert decays == pytest.approx(wanted, abs=2e-5), what
 
 
 def test_the_pool_may_shrink_between_calls(device):

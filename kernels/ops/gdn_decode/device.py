@@ -43,11 +43,7 @@ def decode_rows(
         q = tl.load(tl.max_contiguous(Q + off_k, [1, 1, RUN]), mask=mask_k, other=0.0).to(tl.float32)
         k = tl.load(tl.max_contiguous(Key + off_k, [1, 1, RUN]), mask=mask_k, other=0.0).to(tl.float32)
         v = tl.load(Val + off_v.to(tl.int64) * stride_vv, mask=mask_v, other=0.0).to(tl.float32)
-        x, beta = tl.load(A).to(tl.float32) + dt_bias, tl.sigmoid(tl.load(B).to(tl.float32))
-        # Far below zero, 1 + e^x rounds e^x away, and two terms of the series are exact instead.
-        grown = tl.exp(x)
-        softplus = tl.where(x > 20, x, tl.where(x < -8, grown - 0.5 * grown * grown, tl.log(1 + grown)))
-        decay = tl.exp(-tl.exp(rate) * softplus)
+        decay, beta = _decay(rate, tl.load(A).to(tl.float32), dt_bias), tl.sigmoid(tl.load(B).to(tl.float32))
         # The norms and the decay are applied to the sums, so that no sum has to wait for another.
         q_scale = tl.where(l2norm != 0, tl.rsqrt(_dot(q, q) + 1e-6), 1.0) * K**-0.5
         k_scale = tl.where(l2norm != 0, tl.rsqrt(_dot(k, k) + 1e-6), 1.0)
@@ -60,6 +56,18 @@ def decode_rows(
 
     state_ptrs = State + (write * stride_sp + head * stride_sh) + within
     tl.store(state_ptrs, state.to(State.dtype.element_ty), mask=mask_s)
+
+
+@device_function
+def _decay(rate, a, dt_bias):
+    """exp(-exp(rate) * softplus(a + dt_bias)), by logarithms: one factor may overflow as the other vanishes."""
+    x = a + dt_bias
+    grown = tl.exp(x)
+    # Halved, since the sum itself may overflow.
+    half_softplus = tl.where(x > 20, 0.5 * a + 0.5 * dt_bias, 0.5 * tl.log(1 + grown))
+    # Far below zero, 1 + e^x rounds e^x away, and the series is exact instead.
+    series = x - grown * (0.5 - grown * (5 / 24))
+    return tl.exp(-tl.exp(rate + tl.where(x < -4, series, tl.log(half_softplus) + 0.6931471805599453)))
 
 
 @device_function

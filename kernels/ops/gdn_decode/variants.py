@@ -45,13 +45,18 @@ def recur(
     if l2norm:
         q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
     q, k = (t.repeat_interleave(v.shape[2] // t.shape[2], dim=2)[..., None, :] for t in (q * q.shape[-1] ** -0.5, k))
-    decay, outs = (-a_log.exp() * softplus(a + dt_bias)).exp(), []
+    decay, outs = _decay(a_log.double(), a.double() + dt_bias).to(state.dtype), []
     for step in range(v.shape[1]):
         state = state * decay[:, step, :, None, None]
         delta = b[:, step, :, None].sigmoid() * (v[:, step] - (state * k[:, step]).sum(-1))
         state = state.addcmul(delta[..., None], k[:, step])
         outs.append((state * q[:, step]).sum(-1))
     return state, torch.stack(outs, dim=1)
+
+
+def _decay(a_log: Tensor, x: Tensor) -> Tensor:
+    """exp(-exp(a_log) * softplus(x)), by logarithms: one factor may overflow as the other vanishes."""
+    return (-(a_log + x.where(x < -40, softplus(x).log())).exp()).exp()
 
 
 def is_live(reads: Tensor, writes: Tensor, slots: int) -> Tensor:

@@ -28,22 +28,25 @@ def _decode(
     from aiter.ops.flydsl.linear_attention_kernels import flydsl_gdr_decode
 
     # Imported here so that the variant does not count as Triton's, which would be compiled and screened without a GPU.
-    from kernelpick.kernels.shared.aiter.device import guard_slots
+    from kernelpick.kernels.shared.aiter.device import guard
 
     # A family's winner also meets these, which AITER would misread. Dispatch answers the error with a default.
-    if state.stride(3) != 1 or {a.dtype, b.dtype, dt_bias.dtype} != {query.dtype} or a_log.dtype == torch.float16:
-        raise NotImplementedError(
-            "AITER needs a state with dense rows, a, b and dt_bias in query's dtype, and A_log in fp32 or bf16"
-        )
-    requests = len(reads)
+    if state.stride(3) != 1 or {a.dtype, b.dtype, dt_bias.dtype} != {query.dtype}:
+        raise NotImplementedError("AITER needs a state with dense rows, and a, b and dt_bias in query's dtype")
+    requests, heads = len(reads), len(a_log)
     safe_reads, safe_writes = (reads.new_empty(requests, dtype=torch.int32) for _ in range(2))
     live = reads.new_empty((requests, 1, 1, 1), dtype=torch.bool)
-    guard_slots((cdiv(requests, _BLOCK), 1, 1), reads, writes, safe_reads, safe_writes, live, requests, slots, _BLOCK)
+    safe_a_log, safe_dt_bias = torch.empty_like(a_log, dtype=torch.float32), torch.empty_like(dt_bias)
+    guard(
+        (cdiv(max(requests, heads), _BLOCK), 1, 1),
+        reads, writes, safe_reads, safe_writes, live, a_log, dt_bias, safe_a_log, safe_dt_bias,
+        requests, slots, heads, _BLOCK,
+    )  # fmt: skip
     # Later releases write zeros to a skipped request's rows, which must stay as they were.
     result = torch.empty_like(out) if getattr(flydsl_gdr_decode, "zeroes_invalid_output", False) else out
     decode = _configured(flydsl_gdr_decode, *config.items()) if config else flydsl_gdr_decode
     decode(
-        query, key, value, a, b, dt_bias, a_log, safe_reads, state, result,
+        query, key, value, a, b, safe_dt_bias, safe_a_log, safe_reads, state, result,
         use_qk_l2norm=l2norm, need_shuffle_state=False, read_indices=safe_reads, write_indices=safe_writes,
     )  # fmt: skip
     if result is not out:

@@ -28,7 +28,7 @@ def flydsl_gdr_decode(
     q, k = (t.float().repeat_interleave(heads // key_heads, 2) for t in (query, key))
     if use_qk_l2norm:
         q, k = (t / (t.square().sum(3, keepdim=True) + 1e-6).sqrt() for t in (q, k))
-    decay = (-A_log.float().exp() * (a.float() + dt_bias.float()).exp().log1p()).exp()
+    decay = (-A_log.float().exp() * torch.nn.functional.softplus(a.float() + dt_bias.float())).exp()
     for i, (read, write) in enumerate(zip(read_indices.tolist(), write_indices.tolist(), strict=True)):
         if min(read, write) < 0:
             if getattr(flydsl_gdr_decode, "zeroes_invalid_output", False):
