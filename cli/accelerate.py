@@ -94,6 +94,8 @@ def accelerate(
         cause = "no case is faster beyond its noise" if result.taken else "no layer was taken"
         unfinished = any(size.outcome == OUT_OF_BUDGET for family in report.families for size in family.sizes)
         say(f"\nThere is nothing to gain{' so far' * unfinished}: {cause}. Serve the model as you do now.")
+    with Store(database(db), channel=channel) as store:
+        compare.keep(store, model, job, result)
     compare.exit_on_problems(result)
 
 

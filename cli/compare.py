@@ -14,17 +14,21 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelpick.cli.common import Json, note, pairs, print_json, write_file
+from kernelpick.cli.common import Channel, Db, Json, note, pairs, print_json, require, write_file
 from kernelpick.cli.progress import progress_bar
 from kernelpick.core.errors import InputError, KernelpickError, show, unknown
 from kernelpick.core.settings import Settings
+from kernelpick.core.snapshot.channels import STABLE, parse_channel
 from kernelpick.engines.comparison import markdown, verdict
 from kernelpick.engines.comparison.job import DRIVERS, EngineJob, Measurement
 from kernelpick.engines.comparison.running import run_side
+
+if TYPE_CHECKING:
+    from kernelpick.store import Store
 
 _MAX_REQUESTS, _MAX_SIZES, _MAX_CONFIG_BYTES = 4096, 16, 2**24
 Model = Annotated[
@@ -56,7 +60,10 @@ def compare(
     engine: EngineName,
     source: Annotated[
         str | None,
-        typer.Option(help="A snapshot file or a server. By default KERNELPICK_SOURCE, else the shipped winners."),
+        typer.Option(
+            help="A snapshot file or a server. By default what is live where the result is stored, "
+            "else KERNELPICK_SOURCE, else the shipped winners."
+        ),
     ] = None,
     versus: Annotated[
         list[str] | None,
@@ -69,21 +76,43 @@ def compare(
     context: Context = CONTEXT,
     engine_args: EngineArgs = None,
     logs: Logs = None,
+    stores: Annotated[
+        bool, typer.Option("--store", help="Store the result for the dashboard. --db and --server imply it.")
+    ] = False,
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="Store it through this server, with KERNELPICK_WRITE_TOKEN.")
+    ] = None,
+    channel: Channel = None,
+    db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Start a real engine twice, stock and with kernelpick, and compare its step times and log-probabilities."""
-    if versus and source:
-        raise InputError("--versus compares two stock engines, so it takes no --source")
+    stores = stores or db is not None or server is not None
+    if versus and (source or stores):
+        raise InputError("--versus compares two stock engines, so it takes no --source, --store, --db or --server")
     changed = _options(versus)
     job = make_job(model, engine, tp, random_weights, layers, requests, context, engine_args)
-    switches = {} if versus else _switches(source or Settings.from_environment().source)
     folder = log_folder(logs)
-    with interruptible("interrupted"):
+    with _opened(db, channel, server) if stores else contextlib.nullcontext() as store, interruptible("interrupted"):
+        if store and not source:  # As a file, which the engine reads with no token, and which no publish changes.
+            write_file(folder / "snapshot.json", store.live_snapshot().to_json())
+            source = str(folder / "snapshot.json")
+        switches = {} if versus else _switches(source or Settings.from_environment().source, channel)
         stock = measure("stock", job, {}, folder)
         tuned = measure("tuned", replace(job, options=job.options | changed), switches, folder)
-    result = verdict.compare(stock, tuned)
-    publish(model, job, result, folder, as_json, other=", ".join(versus or ["tuned"]), versus=changed)
+        result = verdict.compare(stock, tuned)
+        publish(model, job, result, folder, as_json, other=", ".join(versus or ["tuned"]), versus=changed)
+        if store:
+            keep(store, model, job, result)
     exit_on_problems(result)
+
+
+def _opened(db: str | None, channel: str | None, server: str | None) -> Store:
+    require("store")
+    from kernelpick.store.opening import open_store
+
+    # As in a dry run, so that a mistyped channel is refused rather than started.
+    return open_store(db, channel, server, dry_run=server is None)
 
 
 def make_job(
@@ -170,13 +199,17 @@ def kinds_to_apply() -> str:
     return os.environ.get("KERNELPICK_APPLY", "").strip() or "all"
 
 
-def _switches(source: str | None) -> dict[str, str]:
+def _switches(source: str | None, channel: str | None) -> dict[str, str]:
     """The plugin only warns of a bad source. Here that would waste two starts, so it is read first."""
     from kernelpick.resolver import Resolver
 
     switches = {"KERNELPICK_APPLY": kinds_to_apply()}
+    if channel:
+        switches["KERNELPICK_CHANNEL"] = parse_channel(channel)
+    if not source and parse_channel(channel) != STABLE:
+        raise InputError(f"the shipped winners have no channel {channel}. Name a --source, or give --store")
     if source:
-        with Resolver(source, poll_s=None, report=False) as resolver:
+        with Resolver(source, poll_s=None, report=False, channel=channel) as resolver:
             resolver.refresh()
         switches["KERNELPICK_SOURCE"] = source
     if pin := Settings.from_environment().pin:
@@ -223,6 +256,14 @@ def publish(
     write_file(folder / "comparison.md", text + "\n")
     for warning in result.warnings:
         note(f"warning: the times are whole, but {warning}")
+
+
+def keep(store: Store, model: str, job: EngineJob, result: verdict.Comparison) -> None:
+    """After `publish`, so that a database that fails costs no result."""
+    from kernelpick.cli.stored_comparison import content_of
+
+    store.add_comparison(content_of(model, job, result))
+    note(f"stored the comparison in {store.name}")
 
 
 def exit_on_problems(result: verdict.Comparison) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli.common import Channel, Db, Json, console, database, pairs, print_json, require, table
+from kernelpick.cli.common import Channel, Db, Json, console, database, pairs, print_json, require, same_place, table
 from kernelpick.cli.snapshots import existing_store
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
@@ -61,7 +61,7 @@ def _command(kind: str, make: Callable[..., Override], summary: str) -> Callable
                 )
                 place = find_op(live.ops, op), parse_target(target)
                 store.override(override := make(live, *place, pairs(shape), variant, parameters, reason))
-            digest, flag = store.live_digest(), f" --channel {channel}" if channel else ""
+            digest, flag = store.live_digest(), same_place(db, channel)
         if as_json:
             print_json({"name": override.name, **override.to_dict(), "undone": not is_new, "snapshot": digest})
             return

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -19,6 +20,8 @@ from kernelpick.cli.common import (
     print_json,
     refuse_the_database,
     require,
+    same_db,
+    same_place,
     table,
     without_database,
     write_file,
@@ -28,11 +31,9 @@ from kernelpick.core.errors import InputError, unknown
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.lookup.choose import is_own
 from kernelpick.core.snapshot.document import shipped
-from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.usage.coverage import Coverage, Miss, coverage
+from kernelpick.core.usage.remedies import Remedy, for_misses, for_stale
 from kernelpick.core.values import spell
-
-if TYPE_CHECKING:
-    from kernelpick.core.usage.coverage import Coverage
 
 
 def report(
@@ -57,18 +58,22 @@ def report(
         raise InputError("--campaign goes with --html FILE or --markdown")
     only = parse_target(target) if target is not None else None
     require("store")
-    from kernelpick.core.usage.coverage import coverage
     from kernelpick.store import Store
 
-    snapshot, usages, is_behind = shipped(), [], False
+    snapshot, usages, held_back, is_behind = shipped(), [], set(), False
     if store := Store.if_present(database(db), channel):
         with store:
             snapshot, usages = store.live_snapshot(), store.usage(channel=store.channel)
+            held_back = store.held_back()
             is_behind = store.compose().digest != snapshot.digest
     else:
         without_database(None, channel, "there is only the shipped snapshot")
     results = [r for r in coverage(snapshot, usages) if only is None or is_own(parse_target(r.target), only)]
-    skipped = [f"{name}: {orphan}" for name, spec in sorted(snapshot.ops.items()) for orphan in snapshot.orphans(spec)]
+    orphans: dict[Remedy, list[str]] = defaultdict(list)
+    for name, spec in sorted(snapshot.ops.items()):
+        for orphan in snapshot.orphans(spec):
+            orphans[for_stale(spec, any(each.op == name for each in held_back))].append(f"{name}: {orphan}")
+    skipped = sorted(orphan for own in orphans.values() for orphan in own)
     if as_json:
         targets = [
             asdict(replace(result, misses=result.misses[:top], unused=result.unused[:top]))
@@ -80,15 +85,21 @@ def report(
         )
         return
     print(f"snapshot {snapshot.digest[:12]}")
+    flags = same_place(db, channel)
     if is_behind:
-        print("The database holds results that are not live. `kernelpick snapshot pending` shows them,")
-        print("and `kernelpick snapshot publish` makes them live.")
+        print(f"The database holds results that are not live. `kernelpick snapshot pending{flags}` shows them,")
+        print(f"and `kernelpick snapshot publish{flags}` makes them live.")
     if not results:
-        print("No traffic has been reported. Point engines at `kernelpick serve` with KERNELPICK_SOURCE.")
+        print(f"No traffic has been reported. Point engines at `kernelpick serve{same_db(db)}` with KERNELPICK_SOURCE.")
+        print("A server with KERNELPICK_TOKEN takes reports only if it and the engines have KERNELPICK_REPORT_TOKEN.")
     for result in results:
-        _print_target(result, top, snapshot.ops)
-    if skipped:
-        print(f"\n{len(skipped)} winners are skipped. Run `kernelpick revalidate`:", *skipped[:top], sep="\n  ")
+        _print_target(result, top, for_misses(result.missed_shapes, result.target, snapshot.ops, held_back), flags)
+    for remedy, own in orphans.items():
+        print(f"\n{len(own)} winners are skipped. {_advice(remedy, flags)}", *own[:top], sep="\n  ")
+
+
+def _advice(remedy: Remedy, flags: str) -> str:
+    return f"{remedy.words}: `{remedy.command}{flags}`" if remedy.command else remedy.words
 
 
 def _report_campaign(name: str | None, html: Path | None, markdown: bool, db: str | None, as_json: bool) -> None:
@@ -107,7 +118,7 @@ def _report_campaign(name: str | None, html: Path | None, markdown: bool, db: st
             )
         if html:
             write_file(html, campaign.html_report(store, progress))
-    tables = campaign.markdown_report(progress) if markdown else None
+        tables = campaign.markdown_report(store, progress) if markdown else None
     if as_json:
         print_json({"campaign": progress.name, "run": progress.id, "html": html and str(html), "markdown": tables})
     elif tables:
@@ -116,13 +127,10 @@ def _report_campaign(name: str | None, html: Path | None, markdown: bool, db: st
         note(f"wrote the result of {progress.name} to {html}")
 
 
-def _print_target(result: Coverage, top: int, ops: Mapping[str, OpSpec]) -> None:
+def _print_target(result: Coverage, top: int, missed: Mapping[Remedy, Sequence[Miss]], flags: str) -> None:
     print(f"\n{result.target}: {result.percent} of {result.lookups:,} lookups are covered; {result.hits:,} were hits")
-    if misses := result.missed_shapes:
-        advice = "Run `kernelpick tune --from-traffic` on that target"
-        if all(miss.op in ops and not ops[miss.op].tunes for miss in misses):
-            advice = "Tune them in their engine, then run `kernelpick import`"
-        print(f"missed shapes: {len(misses):,}. {advice}")
+    for remedy, misses in missed.items():
+        print(f"missed shapes: {len(misses):,}. {_advice(remedy, flags)}")
         grid = table("calls>", "op", "shape", "why")
         for miss in misses[:top]:
             grid.add_row(f"{miss.calls:,}", miss.op, spell(miss.shape), miss.reason)

@@ -19,11 +19,12 @@ from kernelpick.cli.common import (
     note,
     print_json,
     require,
+    same_db,
+    same_place,
     table,
     without_database,
 )
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.channels import STABLE
 
 if TYPE_CHECKING:
@@ -52,11 +53,6 @@ def _share(text: str | None) -> float | None:
     if not 0 <= share < (math.inf if text.endswith("%") else 1):
         raise InputError(f"--max-regression must be a percentage such as 2%, or a share below 1, got {show(text)}")
     return share
-
-
-def _flag(channel: str) -> str:
-    is_default = channel == STABLE and Settings.from_environment().channel in (None, STABLE)
-    return "" if is_default else f" --channel {channel}"
 
 
 def existing_store(db: str | None, channel: str | None = None) -> Store:
@@ -174,7 +170,7 @@ def pending(
     if not as_json:
         _print_review(review)
         for name in waiting if source is None and store.channel == STABLE else ():
-            print(f"{name} differs from stable: see `kernelpick snapshot pending {name}`")
+            print(f"{name} differs from stable: see `kernelpick snapshot pending {name}{same_db(db)}`")
     if share is not None:
         review.require(share)
     if as_json:
@@ -232,9 +228,10 @@ def promote(
         print_json({"snapshot": review.diff.new, "channel": to, **review.to_dict()})
         return
     _print_review(review)
+    flags = same_place(db, to)
     only_overrides = not review.origins and review.old.overrides != review.new.overrides
-    steps = [f"snapshot rollback{_flag(to)}"] if review.diff.old != review.diff.new and not only_overrides else []
-    steps += (f"{o.kind} --undo {o.name}{_flag(to)}" for o in review.new.overrides if o not in review.old.overrides)
+    steps = [f"snapshot rollback{flags}"] if review.diff.old != review.diff.new and not only_overrides else []
+    steps += (f"{o.kind} --undo {o.name}{flags}" for o in review.new.overrides if o not in review.old.overrides)
     undo = f". To undo this: kernelpick {'; kernelpick '.join(steps)}" if steps else ""
     print(f"snapshot {review.diff.new} is live in {to}{undo}")
 
@@ -257,7 +254,7 @@ def rollback(
     elif was == now:
         print(f"snapshot {now.digest} is live already")
     else:
-        undo = f"kernelpick snapshot rollback {was.digest[:12]}{_flag(store.channel)}"
+        undo = f"kernelpick snapshot rollback {was.digest[:12]}{same_place(db, store.channel)}"
         print(f"snapshot {now.digest} is live. To undo this: {undo}")
 
 

@@ -21,6 +21,7 @@ from kernelpick.cli.common import (
     print_json,
     refuse_the_database,
     require,
+    same_place,
     write_file,
 )
 from kernelpick.cli.export_folder import ExportFolder
@@ -233,6 +234,6 @@ def import_files(
     if ops := sorted({reading.op for reading in found.readings if reading.rows}):
         print(f"read {len(found.readings)} and declined {len(found.declined)} files, for {', '.join(ops)}")
     print(", ".join(f"{document[outcome]} {outcome}" for outcome in OUTCOMES))
-    inside, flag = (f" in {channel}", f" --channel {channel}") if channel else ("", "")
-    later = f"`kernelpick snapshot publish{flag}` makes them live"
+    inside = f" in {channel}" if channel else ""
+    later = f"`kernelpick snapshot publish{same_place(db, channel)}` makes them live"
     print(f"snapshot {report.snapshot} is live{inside}" if report.snapshot else later)

@@ -29,6 +29,7 @@ from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune_report import exit_on_problems, print_report
 from kernelpick.core.errors import InputError
 from kernelpick.core.snapshot.channels import parse_channel
+from kernelpick.core.usage.counts import MAX_TOKENS
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
@@ -137,13 +138,13 @@ def tune(
             from kernelpick.tuner.workflows import traffic
 
             rounds = traffic.tune_from_traffic(
-                db, watch=watch, dry_run=dry_run, max_tokens=max_tokens or traffic.MAX_TOKENS,
+                db, watch=watch, dry_run=dry_run, max_tokens=max_tokens or MAX_TOKENS,
                 progress=None if watch else progress, **limits, **where,
             )  # fmt: skip
             for result in rounds:
                 if watch:
-                    _print_round(result, where["channel"], as_json, one_line=True)
-        _print_round(result, where["channel"], as_json, one_line=False)
+                    _print_round(result, where["channel"], db, as_json, one_line=True)
+        _print_round(result, where["channel"], db, as_json, one_line=False)
         exit_on_problems(result.report)
         return
 
@@ -161,7 +162,7 @@ def tune(
     if as_json:
         print_json(report.to_dict())
     else:
-        print_report(report, where["channel"])
+        print_report(report, where["channel"], db)
     exit_on_problems(report)
 
 
@@ -198,7 +199,7 @@ def revalidate(
                 print(f"  regressed, and was searched again, at tokens {', '.join(map(str, stale.searched))}")
         _print_skipped(result.skipped)
         if result.report:
-            print_report(result.report, where["channel"])
+            print_report(result.report, where["channel"], db)
         elif result.published:
             print(f"Published the winners of an earlier run, as snapshot {result.published[:12]}.")
         elif not result.stale:
@@ -213,13 +214,13 @@ def _print_skipped(skipped: Sequence[str]) -> None:
         print(f"skipped {len(skipped) - _MAX_LISTED} more; --json lists them")
 
 
-def _print_round(result: Round, channel: str, as_json: bool, one_line: bool) -> None:
+def _print_round(result: Round, channel: str, db: str | None, as_json: bool, one_line: bool) -> None:
     if as_json:
         print(json.dumps(asdict(result), indent=None if one_line else 2), flush=True)
         return
     _print_skipped(result.skipped)
     if result.report:
-        print_report(result.report, channel)
+        print_report(result.report, channel, db)
     elif result.published:
         print(f"Published the winners of an earlier run, as snapshot {result.published[:12]}.")
     else:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import typer
 
-from kernelpick.cli.common import console, note, table
-from kernelpick.core.lookup.baselines import baseline_of
+from kernelpick.cli.common import console, note, same_db, same_place, table
+from kernelpick.core.lookup.baselines import baseline_of, caveat_of
 from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
 from kernelpick.core.values import spell
@@ -33,7 +34,7 @@ def exit_on_problems(report: TuneReport | None) -> None:
         raise typer.Exit(1)
 
 
-def print_report(report: TuneReport, channel: str = STABLE) -> None:
+def print_report(report: TuneReport, channel: str = STABLE, db: str | None = None) -> None:
     print(
         f"{report.campaign} on {report.target} ({spell(report.toolchain)}), "
         f"{report.timing} timing, {report.elapsed_s:.1f} s"
@@ -41,15 +42,15 @@ def print_report(report: TuneReport, channel: str = STABLE) -> None:
     for family in report.families:
         _print_family(family, several=", " in report.target)
     if not report.snapshot:
-        flag = "" if channel == STABLE else f" --channel {channel}"
-        print(f"\nnot published: run `kernelpick snapshot publish{flag}`")
+        print(f"\nnot published: run `kernelpick snapshot publish{same_place(db, channel)}`")
     elif channel != STABLE:
-        promote = f"`kernelpick snapshot promote {channel}` takes it to {STABLE}"
+        promote = f"`kernelpick snapshot promote {channel}{same_db(db)}` takes it to {STABLE}"
         print(f"\nsnapshot {report.snapshot[:12]} is live in {channel}. {promote}")
     else:
         print(
-            f"\nsnapshot {report.snapshot[:12]} is live. Engines get it from `kernelpick serve`, or from the file that "
-            "`kernelpick export --format snapshot` writes; name either in KERNELPICK_SOURCE"
+            f"\nsnapshot {report.snapshot[:12]} is live. Engines get it from `kernelpick serve{same_db(db)}`, or from "
+            f"the file that `kernelpick export --format snapshot -o FILE{same_place(db, channel)}` writes; "
+            "name either in KERNELPICK_SOURCE"
         )
 
 
@@ -57,14 +58,14 @@ def _print_family(family: FamilyResult, several: bool) -> None:
     where = f" on {family.target}" if several else ""
     print(f"\n{family.label}{where}: {family.compiled} compiled, {family.trials} new trials")
     left = [size.tokens for size in family.sizes if size.outcome == OUT_OF_BUDGET]
-    baseline = baseline_of(family.op, vars(family))
-    grid = table("tokens>", "winner", "time us>", f"vs {baseline.name}>", "of floor>", "")
+    baseline = baseline_of(family.op, asdict(family))
+    grid = table("tokens>", "winner", "time us>", f"vs {baseline.name}>" if baseline.counts else "", "of floor>", "")
     for size in (size for size in family.sizes if size.tokens not in left):
         grid.add_row(
             str(size.tokens),
             f"{size.variant} {spell(size.config or {})}" if size.variant else "-",
             "" if size.latency_us is None else f"{size.latency_us:.2f}",
-            "" if size.speedup is None else f"{size.speedup:.2f}x",
+            f"{speedup:.2f}x" if (speedup := baseline.speedup(vars(size))) else "",
             "" if size.floor_share is None else f"{size.floor_share:.0%}",
             size.outcome + (", spills registers" if size.spills else ""),
         )
@@ -74,8 +75,8 @@ def _print_family(family: FamilyResult, several: bool) -> None:
             print(baseline.note)
     if left:
         print(f"tokens {', '.join(map(str, left))}: {OUT_OF_BUDGET}")
-    if judge := {"default": "the default config", "stock": "the stock launch"}.get(family.checked_against):
-        print(f"checked against {judge}'s output, not a reference: a fault that they share would pass")
+    if caveat := caveat_of(family.checked_against):
+        print(caveat)
     if len(family.ranges) > 1:
         print("ranges, with the parameters that differ:", *_ranges(family.ranges), sep="\n  ")
     for cause, failure in family.failures.items():

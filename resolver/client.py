@@ -24,6 +24,7 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.spec.fields import MAX_SIZE
 from kernelpick.core.spec.op import OpSpec, find_op
 from kernelpick.core.usage.counts import is_hit
+from kernelpick.core.usage.remedies import for_stale
 from kernelpick.core.values import Values
 from kernelpick.resolver.background import Background
 from kernelpick.resolver.sources import Source, check_seconds
@@ -184,8 +185,8 @@ class Resolver:
     def _report_orphans(self, spec: OpSpec) -> None:
         if spec.name not in self._reported and (orphans := self._snapshot.orphans(spec)):
             self._reported.add(spec.name)
-            message = "kernelpick: skipping %d of %s's winners, as in: %s. Run `kernelpick revalidate`"
-            _log.warning(message, len(orphans), spec.name, orphans[0])
+            message = "kernelpick: skipping %d of %s's winners, as in: %s. %s: `%s`"
+            _log.warning(message, len(orphans), spec.name, orphans[0], *for_stale(spec))
 
     # Updates
 

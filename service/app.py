@@ -76,7 +76,7 @@ def assemble(live: Live, tokens: Tokens, request_log: Log | None) -> FastAPI:
     add_exports(app, live, reader, fetches)
     add_knowledge(app, reader)
     add_uploads(app, live, tokens)
-    add_dashboard(app, live, guarded=bool(tokens.read))
+    add_dashboard(app, live, tokens)
     _add_status(app, live, usage, metrics)
     _document_refusals(app)
     return app

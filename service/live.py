@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -38,7 +39,7 @@ class Live:
         self._db, self._spare = db, spare
         self._store: Store | None = None
         self._failing, self._loading = False, threading.Lock()
-        self._heard_at: float | None = None
+        self._heard_at = -math.inf
         try:
             self._load()
         except KernelpickError as error:
@@ -56,8 +57,13 @@ class Live:
         return self.channels[STABLE]
 
     @property
+    def silent_s(self) -> float:
+        """Since the database last answered a poll. It is infinite after a poll that failed."""
+        return time.monotonic() - self._heard_at
+
+    @property
     def database_up(self) -> bool:
-        return self._heard_at is not None and time.monotonic() - self._heard_at < SILENT_S
+        return self.silent_s < SILENT_S
 
     def store(self, channel: str = STABLE) -> Store:
         if self._store is None:
@@ -89,7 +95,7 @@ class Live:
         except Exception as error:  # noqa: BLE001 - The thread must outlast whatever a driver raises.
             if not self._failing:
                 _log.warning("%s; %s", error, f"still serving snapshot {served[:12]}" if self.ready else "not ready")
-            self._failing, self._heard_at = True, None
+            self._failing, self._heard_at = True, -math.inf
             return
         for name, answers in self.channels.items():
             if self._failing or answers is not before.get(name):

@@ -18,9 +18,9 @@ MAX_BYTES = 256 * 2**20
 # Of one request. A tuner sends its results in parts.
 MAX_UPLOAD_BYTES = 32 * 2**20
 # The lists of records, in the order in which they can be written.
-KINDS = ("ops", "campaigns", "builds", "trials", "promotions", "imports", "overrides")
+KINDS = ("ops", "campaigns", "builds", "trials", "promotions", "imports", "overrides", "comparisons")
 # Left out where they are empty, so that a release from before them can read the bundle.
-OPTIONAL = ("imports", "overrides")
+OPTIONAL = ("imports", "overrides", "comparisons")
 _MARK = re.compile(rb'"format"\s*:\s*"%s"' % FORMAT.encode())
 _AGAIN = "Write it again with `kernelpick export --format bundle -o FILE`"
 

@@ -6,38 +6,36 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
-from kernelpick.core.snapshot.winners import Subject
-from kernelpick.core.values import Candidate, Values
-from kernelpick.store import heartbeats, rows, standing, tables
+from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.snapshot.trial import INTERPRETED
+from kernelpick.core.snapshot.winners import Promotion, Subject
+from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.values import Values
+from kernelpick.store import heartbeats, outcomes, records, rows, tables
 from kernelpick.store.encoding import utc
-from kernelpick.store.members import MEMBER, View
+from kernelpick.store.members import MEMBER, PROMOTIONS, View
+from kernelpick.store.outcomes import Described, Failures
 
 _RUN, _TRIAL, _PROMOTION = tables.campaigns.c, tables.trials.c, tables.promotions.c
 _MAX_RUNS = 500
 
 
-class Outcome(NamedTuple):
-    """A trial without its samples."""
-
-    candidate: Candidate
-    tokens: int
-    status: str
-    detail: str
-    latency_us: float | None
-
-
 @dataclass(frozen=True)
 class FamilyProgress:
-    """`result` is what the campaign's latest promotion of it recorded.
+    """A family that the campaign has tried, or that was tuned already.
 
-    `trials` leaves out the `finals`, as the tuner's own count does. `new` of them are the latest run's. `failed` is
-    of both kinds.
+    Attributes:
+        trials: Without the `finals`, as in the tuner's own count. `new` of them are the latest run's.
+        passed: Of both kinds.
+        promotion: The run's own, or else the one that stood at its end, since a run promotes only what it changes.
+        result: What was recorded with that. `is_own` says whether by this campaign.
+        entered: The channels that the promotion has entered, each with whether a rollback withdrew it.
     """
 
     id: int
@@ -45,28 +43,27 @@ class FamilyProgress:
     trials: int
     new: int
     finals: int
-    failed: int
-    result: Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class Planned:
-    """`tuned` has the sizes that were won by then in any campaign, since a run promotes only what it changes."""
-
-    sizes: Sequence[int]
-    tuned: frozenset[int]
+    passed: int
+    is_rehearsal: bool
+    failures: Failures
+    promotion: Promotion | None
+    result: Mapping[str, Any]
+    is_own: bool
+    entered: Mapping[str, bool]
 
 
 @dataclass(frozen=True)
 class Progress:
     """One run, with the earlier ones that it resumes: those of the same name, target and toolchain.
 
-    `families` leaves out what only those earlier runs tuned, since the campaign's file may have changed.
+    `families` leaves out what only those earlier runs tuned, since the campaign's file may have changed. `planned` has
+    the sizes that the run set out to tune, and `resumed_by` is the campaign's latest run, if that is a later one.
     """
 
     id: int
     name: str
     target: str
+    channel: str
     toolchain: Mapping[str, str]
     status: str
     definition: Mapping[str, Any]
@@ -74,8 +71,10 @@ class Progress:
     finished_at: datetime | None
     heard_at: datetime
     runs: Sequence[int]
+    resumed_by: int | None
     families: Sequence[FamilyProgress]
-    planned: Mapping[Subject, Planned]
+    planned: Mapping[Subject, Sequence[int]]
+    ops: Mapping[str, OpSpec]
 
 
 def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
@@ -88,11 +87,15 @@ def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
     alike = sa.select(_RUN.id, _RUN.toolchain).filter_by(name=row["name"], target=row["target"])
     earlier = connection.execute(alike.where(_RUN.id <= row["id"]).order_by(_RUN.id.desc()).limit(_MAX_RUNS))
     runs = [id_ for id_, toolchain in earlier if toolchain == row["toolchain"]]
-    planned = _planned(connection, row)
+    later = connection.execute(alike.where(_RUN.id > row["id"]).order_by(_RUN.id.desc()).limit(_MAX_RUNS))
+    resumed_by = next((id_ for id_, toolchain in later.all() if toolchain == row["toolchain"]), None)
+    planned = _planned(row)
+    described = outcomes.latest_descriptions(connection, {subject.op for subject in planned})
     return Progress(
         id=row["id"],
         name=row["name"],
         target=row["target"],
+        channel=row["channel"],
         toolchain=row["toolchain"],
         status=heartbeats.status_of(row),
         definition=row["definition"],
@@ -100,57 +103,101 @@ def read(connection: sa.Connection, run: int | str | None) -> Progress | None:
         finished_at=row["finished_at"] and utc(row["finished_at"]),
         heard_at=heartbeats.heard_at(row),
         runs=runs,
-        families=[each for each in _families(connection, runs) if not planned or each.subject in planned or each.new],
+        resumed_by=resumed_by,
+        families=_families(connection, row, runs, planned, described),
         planned=planned,
+        ops={**shipped().ops, **{name: each.spec for name, each in described.items()}},
     )
 
 
-def _families(connection: sa.Connection, runs: Sequence[int]) -> list[FamilyProgress]:
-    """`runs` has the latest first."""
-    counts: dict[int, Counter[str]] = defaultdict(Counter)
-    groups = _TRIAL.subject_id, _TRIAL.campaign_id, _TRIAL.stage, _TRIAL.status
-    tally = sa.select(*groups, sa.func.count()).where(_TRIAL.campaign_id.in_(runs))
-    for subject, run, stage, status, count in connection.execute(tally.group_by(*groups)):
-        counts[subject]["finals" if stage == "final" else "trials"] += count
-        counts[subject]["new"] += count * (stage != "final" and run == runs[0])
-        counts[subject]["failed"] += count * (status not in ("ok", "duplicate"))
-    promoted = sa.select(_PROMOTION.subject_id, _PROMOTION.results).where(_PROMOTION.campaign_id.in_(runs))
-    results = {row.subject_id: row.results for row in connection.execute(promoted.order_by(_PROMOTION.sequence))}
-    involved = sa.union(tally.with_only_columns(_TRIAL.subject_id), promoted.with_only_columns(_PROMOTION.subject_id))
-    subjects = sa.select(tables.subjects).where(tables.subjects.c.id.in_(involved)).order_by(tables.subjects.c.id)
-    families = []
-    for row in connection.execute(subjects).mappings():
-        own, result = counts[row["id"]], results.get(row["id"])
-        families.append(
-            FamilyProgress(
-                row["id"], rows.subject_from(row), own["trials"], own["new"], own["finals"], own["failed"], result
-            )
-        )
+def _families(
+    connection: sa.Connection,
+    run: Mapping[Any, Any],
+    runs: Sequence[int],
+    planned: Mapping[Subject, Sequence[int]],
+    described: Mapping[str, Described],
+) -> list[FamilyProgress]:
+    counts = _counts(connection, runs)
+    promoted = sa.select(_PROMOTION.subject_id, _PROMOTION.id, _PROMOTION.campaign_id).order_by(_PROMOTION.sequence)
+    own = {row.subject_id: row for row in connection.execute(promoted.where(_PROMOTION.campaign_id.in_(runs)))}
+    chosen = {key: row.id for key, row in own.items()} | _standing_then(connection, run, {each.op for each in planned})
+    chosen |= {key: row.id for key, row in own.items() if row.campaign_id == run["id"]}
+    known = _by_id(connection, tables.subjects, sorted(counts.keys() | chosen.keys()))
+    subjects = {
+        id_: subject
+        for id_, row in sorted(known.items())
+        if (subject := rows.subject_from(row)) in planned or not planned or counts[id_]["new"]
+    }
+    promotions = _by_id(connection, tables.promotions, [chosen[id_] for id_ in subjects if id_ in chosen])
+    entered = _entered(connection, list(promotions))
+    failures, families = outcomes.failures(connection, runs, subjects, described), []
+    for id_, subject in subjects.items():
+        tally, row = counts[id_], promotions.get(chosen.get(id_, 0))
+        family = FamilyProgress(
+            id_, subject, tally["trials"], tally["new"], tally["finals"], tally["passed"], bool(tally["rehearsed"]),
+            failures=failures.get(id_, Failures()),
+            promotion=rows.promotion_from({**known[id_], **row}) if row else None,
+            result=row["results"] if row else {},
+            is_own=bool(row and row["campaign_id"] in runs),
+            entered=entered[row["id"]] if row else {},
+        )  # fmt: skip
+        families.append(family)
     return families
 
 
-def _planned(connection: sa.Connection, run: Mapping[Any, Any]) -> dict[Subject, Planned]:
-    """What a run set out to tune, in its order. It is empty for a run that did not record that."""
+def _counts(connection: sa.Connection, runs: Sequence[int]) -> dict[int, Counter[str]]:
+    """By subject. `runs` has the latest first."""
+    counts: dict[int, Counter[str]] = defaultdict(Counter)
+    groups = _TRIAL.subject_id, _TRIAL.campaign_id, _TRIAL.stage, _TRIAL.status, _TRIAL.timing
+    tally = sa.select(*groups, sa.func.count()).where(_TRIAL.campaign_id.in_(runs))
+    for subject, run, stage, status, timing, count in connection.execute(tally.group_by(*groups)):
+        counts[subject]["finals" if stage == "final" else "trials"] += count
+        counts[subject]["new"] += count * (stage != "final" and run == runs[0])
+        counts[subject]["passed"] += count * (status == "ok")
+        counts[subject]["rehearsed"] += count * (timing == INTERPRETED)
+    return counts
+
+
+def _by_id(connection: sa.Connection, table: sa.Table, ids: Sequence[int]) -> dict[int, Mapping[Any, Any]]:
+    queries = (sa.select(table).where(table.c.id.in_(batch)) for batch in records.batches(ids))
+    return {row["id"]: row for query in queries for row in connection.execute(query).mappings()}
+
+
+def _standing_then(connection: sa.Connection, run: Mapping[Any, Any], ops: set[str]) -> dict[int, int]:
+    """For each of the ops' subjects, the promotion that stood in the run's channel when the run ended."""
+    ending, channels = tables.publications.c, View.pending(run["channel"]).channels
+    query = (
+        sa.select(_PROMOTION.subject_id, _PROMOTION.id)
+        .join_from(tables.memberships, tables.promotions, _PROMOTION.id == MEMBER.row_id)
+        .outerjoin(tables.publications, ending.id == MEMBER.until)
+        .where(MEMBER.kind == PROMOTIONS, MEMBER.op.in_(ops), MEMBER.channel.in_(channels))
+        .where(MEMBER.since.is_not(None) | (MEMBER.channel == run["channel"]))
+        .order_by(MEMBER.channel == run["channel"], MEMBER.sequence)
+    )
+    if end := run["finished_at"]:
+        query = query.where(_PROMOTION.created_at <= end, MEMBER.until.is_(None) | (ending.created_at > end))
+    else:
+        query = query.where(MEMBER.until.is_(None))
+    return {row.subject_id: row.id for row in connection.execute(query)}
+
+
+def _entered(connection: sa.Connection, promotions: Sequence[int]) -> dict[int, dict[str, bool]]:
+    found: dict[int, dict[str, bool]] = defaultdict(dict)
+    query = sa.select(tables.memberships).filter_by(kind=PROMOTIONS).order_by(MEMBER.id)
+    for batch in records.batches(promotions):
+        for row in connection.execute(query.where(MEMBER.row_id.in_(batch))):
+            # One that lost to another as it was uploaded counts until the publication 0.
+            found[row.row_id][row.channel] = bool(row.until)
+    return found
+
+
+def _planned(run: Mapping[Any, Any]) -> dict[Subject, Sequence[int]]:
+    """In the run's order. It is empty for a run that did not record that."""
     try:
         target, toolchain = parse_target(run["target"]), Values(run["toolchain"])
-        sizes = {
-            Subject(str(each["op"]), Values(each["family"]), target, toolchain): set(map(int, each["tokens"]))
+        return {
+            Subject(str(each["op"]), Values(each["family"]), target, toolchain): sorted(set(map(int, each["tokens"])))
             for each in run["definition"]["families"]
         }
     except (InputError, LookupError, TypeError, ValueError):  # A bundle may hold any definition.
         return {}
-    by_then = _PROMOTION.created_at <= run["finished_at"] if run["finished_at"] else sa.true()
-    ops = MEMBER.op.in_({subject.op for subject in sizes})
-    tuned = {
-        each.subject: frozenset(tokens for winner in each.winners for tokens in winner.latency_us)
-        for each in standing.promotions(connection, View.pending(run["channel"]), ops, by_then).values()
-    }
-    return {key: Planned(sorted(own), tuned.get(key, frozenset())) for key, own in sizes.items()}
-
-
-def outcomes(connection: sa.Connection, progress: Progress, family: FamilyProgress) -> list[Outcome]:
-    """Oldest first, without the finals that passed."""
-    columns = _TRIAL.variant, _TRIAL.config, _TRIAL.tokens, _TRIAL.status, _TRIAL.detail, _TRIAL.latency_us
-    query = sa.select(*columns).filter_by(subject_id=family.id).where(_TRIAL.campaign_id.in_(progress.runs))
-    found = connection.execute(query.where((_TRIAL.stage != "final") | (_TRIAL.status != "ok")).order_by(_TRIAL.id))
-    return [Outcome(Candidate(variant, Values(config)), *rest) for variant, config, *rest in found]

@@ -26,10 +26,12 @@ from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.usage.counts import Usage
 from kernelpick.store import (
     bundle,
+    comparisons,
     heartbeats,
     history,
     imports,
     members,
+    outcomes,
     progress,
     pruning,
     records,
@@ -42,13 +44,15 @@ from kernelpick.store import (
 )
 from kernelpick.store.backends import Access
 from kernelpick.store.bundle import Bundle
+from kernelpick.store.comparisons import StoredComparison
 from kernelpick.store.database import Database
 from kernelpick.store.documents import Deferred, Shelf
 from kernelpick.store.encoding import iso
 from kernelpick.store.history import Publication
 from kernelpick.store.location import file_of, parse_url
 from kernelpick.store.members import View
-from kernelpick.store.progress import FamilyProgress, Outcome, Progress
+from kernelpick.store.outcomes import Outcome
+from kernelpick.store.progress import FamilyProgress, Progress
 from kernelpick.store.pruning import Pruned
 from kernelpick.store.publishing import Publisher
 from kernelpick.store.review import Review
@@ -175,9 +179,9 @@ class Store:
         with self._database.transaction(Access.READ) as connection:
             return progress.read(connection, run)
 
-    def outcomes(self, run: Progress, family: FamilyProgress) -> list[Outcome]:
+    def timings(self, run: Progress, family: FamilyProgress) -> list[Outcome]:
         with self._database.transaction(Access.READ) as connection:
-            return progress.outcomes(connection, run, family)
+            return outcomes.timings(connection, run.runs, family.id)
 
     # Builds and trials
 
@@ -389,6 +393,21 @@ class Store:
             if publish_as is not None:
                 report.snapshot = self._publisher(connection).publish(publish_as)
         return report
+
+    # Comparisons
+
+    def add_comparison(self, content: Mapping[str, Any]) -> None:
+        from kernelpick.store.schema import ComparisonDocument
+
+        # What a bundle could not hold would stop every later export.
+        checked = ComparisonDocument.model_validate(content).model_dump()
+        row = records.stamped({"content": checked, "channel": self.channel})
+        self._database.persist(Access.APPEND, lambda connection: records.append(connection, tables.comparisons, [row]))
+
+    def comparisons(self) -> list[StoredComparison]:
+        """The latest of all channels, newest first."""
+        with self._database.transaction(Access.READ) as connection:
+            return comparisons.read(connection)
 
     # Usage
 

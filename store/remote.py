@@ -88,7 +88,7 @@ class RemoteStore(Store):
 
     @property
     def _kept_note(self) -> str:
-        return f"The results are kept in {self._folder / _FILE}, and the next tune through this server uploads them"
+        return f"The results are kept in {self._folder / _FILE}, and the next run through this server uploads them"
 
     # Writing
 
@@ -126,17 +126,24 @@ class RemoteStore(Store):
         return transfer.fingerprint(self.promotion(promotion.subject)) == transfer.fingerprint(promotion)
 
     def publish(self, reason: str, max_regression: float | None = None) -> Snapshot:
+        report = self._deliver(publish_as=reason)
+        warn_of(report["carried"])
+        return Deferred(report["snapshot"], lambda: self._snapshot(f"/v1/snapshots/{report['snapshot']}"))
+
+    def add_comparison(self, content: Mapping[str, Any]) -> None:
+        super().add_comparison(content)
+        self._deliver()
+
+    def _deliver(self, publish_as: str | None = None) -> Any:
+        """Sends all, and waits out a restart of the server."""
         deadline = time.monotonic() + self._patience_s
         while True:
             try:
-                report = self._flush(publish_as=reason)
-                break
+                return self._flush(publish_as)
             except KernelpickError as error:
                 if not isinstance(error, ServerError) or time.monotonic() > deadline:
                     raise KernelpickError(f"{error}. {self._kept_note}") from None
             time.sleep(_RETRY_S)
-        warn_of(report["carried"])
-        return Deferred(report["snapshot"], lambda: self._snapshot(f"/v1/snapshots/{report['snapshot']}"))
 
     def _send_news(self) -> None:
         """Before each read. During a run only the heartbeat tries a server that is down, so no trial waits for it."""
@@ -260,7 +267,7 @@ class _Outbox:
 
     def __init__(self, store: Store) -> None:
         self._database = store._database
-        self._sent = dict.fromkeys(("ops", "builds", "trials", "promotions"), 0)
+        self._sent = dict.fromkeys(("ops", "builds", "trials", "promotions", "comparisons"), 0)
         self._ended: set[int] = set()
 
     def _state(self, connection: sa.Connection) -> tuple[dict[str, int], dict[int, bool]]:

@@ -25,6 +25,7 @@ from kernelpick.core.spec.imported import OPS
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Values, canonical_json
 from kernelpick.store import encoding
+from kernelpick.store.comparisons import MAX_LINE, MAX_LISTED
 
 # Of the parts that have no fixed form: a campaign's definition, a promotion's results, a build's resources.
 MAX_DEPTH = 16
@@ -110,6 +111,8 @@ Value = Annotated[
 Cell = Annotated[Any, _such_that("a number, true, false, null or plain text", _is_cell)]
 Number = Annotated[Any, _such_that("a number", lambda v: type(v) is float or (type(v) is int and abs(v) < 2**63))]
 Latency = Annotated[Any, _such_that("a time above zero", lambda v: type(v) in (int, float) and 0 < v < 1e15)]
+Figure = Annotated[float, Field(ge=0, lt=1e15)]
+Line = Annotated[str, Field(max_length=MAX_LINE), _such_that("one line", str.isprintable)]
 Key = Annotated[Any, _such_that("a count or a name", lambda v: type(v) in (int, str))]
 Moment = Annotated[str, _such_that("a time such as 2026-01-31T12:00:00+00:00", _is_moment)]
 TargetName = Annotated[str, AfterValidator(_known_target)]
@@ -341,6 +344,42 @@ class _OverrideRecord(_Ranked):
     content: OverrideDocument
 
 
+class _CaseDocument(_Model):
+    name: Label
+    stock_ms: Figure
+    tuned_ms: Figure
+    stock_noise_ms: Figure
+    tuned_noise_ms: Figure
+    speedup: Figure
+    noise: Figure = Field(description="As a share of the speed-up.")
+    outcome: Literal["faster", "same", "slower"]
+
+
+class _LayersDocument(_Model):
+    kind: Label
+    what: Line
+    layers: Size
+    note: Line = Field(description="The sizes at which they were taken, or why they were left.")
+
+
+class ComparisonDocument(_Model):
+    model: Line
+    target: Label
+    engine: Label
+    setup: Annotated[list[Line], Field(max_length=MAX_LISTED, description="What else decides the times.")]
+    snapshot: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None
+    cases: Annotated[list[_CaseDocument], Field(min_length=1, max_length=MAX_LISTED)]
+    decode_speedup: Figure
+    kv_cache_ratio: Figure | None
+    agrees: bool = Field(description="Whether the two sides' log-probabilities do.")
+    taken: Annotated[list[_LayersDocument], Field(max_length=MAX_LISTED)]
+    left: Annotated[list[_LayersDocument], Field(max_length=MAX_LISTED)]
+
+
+class _ComparisonRecord(_Record):
+    content: ComparisonDocument
+
+
 class _Content(_Model):
     subjects: list[_SubjectRecord]
     ops: list[_OpRecord]
@@ -350,6 +389,7 @@ class _Content(_Model):
     promotions: list[_PromotionRecord]
     imports: list[_ImportRecord] = []
     overrides: list[_OverrideRecord] = []
+    comparisons: list[_ComparisonRecord] = []
 
     @model_validator(mode="after")
     def _is_linked(self) -> Self:

@@ -136,6 +136,9 @@ import_tables = Table(
 
 overrides = _portable("overrides", *_required(JSON, "content"), _sequence())
 
+# A real engine's steps, stock against tuned, and the channel that they were stored for.
+comparisons = _portable("comparisons", *_required(JSON, "content"), _channel())
+
 # A row of the table `kind` counts in a channel from the publication `since`, which is null while it awaits one, up to
 # the publication `until`. Of the rows with one `key`, the greatest `sequence` stands; imports add up instead.
 memberships = Table(

@@ -165,7 +165,7 @@ class Merge:
                 for record in batch:
                     imports.write(self._connection, self._row(record))
             else:
-                own = {"channel": self._channel} if kind == "campaigns" else {}
+                own = {"channel": self._channel} if kind in ("campaigns", "comparisons") else {}
                 records.append(self._connection, tables.metadata.tables[kind], [self._row(r) | own for r in batch])
         return new
 

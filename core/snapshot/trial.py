@@ -25,6 +25,8 @@ UNSAFE: tuple[Status, ...] = ("incorrect", "fault", "crash")
 OUT_OF_BUDGET = "the budget ended first"
 # Starts the outcome of a size whose op says that it cannot be judged.
 LEFT_ALONE = "left alone"
+# The `timing` of a rehearsal in Triton's interpreter, from which nothing is promoted.
+INTERPRETED = "interpreted"
 Stage = Literal[
     "search",  # proposed for this size
     "extra",  # timed here as well, having been compiled for another size

@@ -11,6 +11,8 @@ from kernelpick.core.values import Values
 MAX_REPORTED = 2000
 MAX_STORED = 100_000
 MAX_COUNT = 2**40
+# The largest miss that is tuned unasked.
+MAX_TOKENS = 65536
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,5 +46,5 @@ class Fallback:
         if (op, failed) not in self._warned:
             self._warned.add((op, failed))
             cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:200]}"
-            message = "kernelpick: %s's %s will not launch here (%s); using %s. Run `kernelpick revalidate`"
+            message = "kernelpick: %s's %s will not launch here (%s); using %s. Tune this shape here"
             _log.warning(message, op, failed, cause, instead)

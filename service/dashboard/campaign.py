@@ -6,20 +6,42 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from kernelpick.core.lookup.baselines import Size
 from kernelpick.core.snapshot.trial import Build
-from kernelpick.core.values import Candidate, Values
+from kernelpick.core.snapshot.winners import Promotion, Winner
+from kernelpick.core.values import Candidate
 from kernelpick.service.dashboard.charts import COLOURS, Chart, Series, colour
-from kernelpick.service.dashboard.family import result_chart
+from kernelpick.service.dashboard.family import Winners, winners_of
 from kernelpick.service.dashboard.importance import Importance, importances
 from kernelpick.service.dashboard.rendering import microseconds, render
+from kernelpick.service.dashboard.states import HELD, State, States
 from kernelpick.service.dashboard.status import status_of
 from kernelpick.store import Store
-from kernelpick.store.progress import FamilyProgress, Outcome, Progress
+from kernelpick.store.outcomes import Outcome
+from kernelpick.store.progress import FamilyProgress, Progress
 
 # The axis of the best times shows at least this ratio, and need not show the first 5% of the trials.
 _LEAST_CEILING, _OPENING = 1.25, 0.05
+
+
+class SizeRow(NamedTuple):
+    """A size without a winner has its recorded `outcome` in `size`."""
+
+    size: Size
+    winner: Winner | None
+    states: Sequence[State]
+
+
+@dataclass(frozen=True)
+class ResultView:
+    winners: Winners
+    rows: Sequence[SizeRow]
+
+    @property
+    def states(self) -> list[State]:
+        return list(dict.fromkeys(state for row in self.rows for state in row.states))
 
 
 @dataclass(frozen=True)
@@ -27,7 +49,6 @@ class SearchView:
     """`failures` gives each cause its count of candidates and an example. `built` are the winners' resources."""
 
     family: FamilyProgress
-    latency: Chart | None
     descent: Chart
     importances: Mapping[tuple[str, int], Sequence[Importance]]
     failures: Sequence[tuple[str, int, str]]
@@ -36,19 +57,35 @@ class SearchView:
     spilling: int
 
 
+def overall(store: Store, progress: Progress) -> dict[str, Any]:
+    """What the page and both reports show. `results` are by family, and `held` names the channels that hold any."""
+    states = States(store)
+    results = {f.id: _result(progress, f, f.promotion, states) for f in progress.families if f.promotion}
+    held = {name for each in results.values() for state in each.states if state.word == HELD for name in state.channels}
+    return {"progress": progress, "status": status_of(progress), "results": results, "held": sorted(held)}
+
+
+def _result(progress: Progress, family: FamilyProgress, promotion: Promotion, states: States) -> ResultView:
+    winners = winners_of(promotion, progress.ops.get(family.subject.op), [family.result])
+    rows = [
+        SizeRow(size, row.winner, states.of(family, row.winner, size["tokens"]))
+        for row in winners.rows
+        for size in row.sizes
+    ]
+    rows += (SizeRow(s, None, ()) for s in family.result.get("sizes", ()) if family.is_own and not s.get("variant"))
+    return ResultView(winners, sorted(rows, key=lambda row: row.size["tokens"]))
+
+
 def search_of(store: Store, progress: Progress, family: FamilyProgress) -> SearchView:
-    outcomes = store.outcomes(progress, family)
-    timed = [outcome for outcome in outcomes if outcome.status == "ok" and (outcome.latency_us or 0) > 0]
+    timed = store.timings(progress, family)
     failed: dict[str, dict[Candidate, str]] = defaultdict(dict)
-    for outcome in outcomes:
-        if outcome.status != "ok":
-            failed[outcome.status].setdefault(outcome.candidate, outcome.detail)
-    tried = {outcome.candidate for outcome in outcomes}
+    for outcome in family.failures.standing:
+        failed[outcome.status][outcome.candidate] = outcome.detail
+    tried = {outcome.candidate for outcome in (*timed, *family.failures.standing)}
     builds: dict[Candidate, Build] = {b.candidate: b for b in store.builds(family.subject) if b.candidate in tried}
     resources = {candidate: build.resources for candidate, build in builds.items() if build.resources}
     return SearchView(
         family=family,
-        latency=result_chart(family.result) if family.result and family.result.get("ranges") else None,
         descent=_descent(timed, family),
         importances=_at_both_ends(timed),
         failures=sorted(
@@ -76,15 +113,15 @@ def _at_both_ends(timed: Sequence[Outcome]) -> dict[tuple[str, int], list[Import
 
 def _leaders(timed: Sequence[Outcome], family: FamilyProgress) -> list[Candidate]:
     """The winners; while there are none, the fastest so far at each size."""
-    if ranges := (family.result or {}).get("ranges"):
-        return list(dict.fromkeys(Candidate(each["variant"], Values(each["config"])) for each in ranges))
+    if family.promotion and family.promotion.winners:
+        return list(dict.fromkeys(winner.candidate for winner in family.promotion.winners))
     best = {outcome.tokens: outcome.candidate for outcome in sorted(timed, key=lambda o: -(o.latency_us or 0))}
     return list(dict.fromkeys(best[tokens] for tokens in sorted(best)))
 
 
 def _descent(timed: Sequence[Outcome], family: FamilyProgress) -> Chart:
     """The best time so far over the best of all, at a spread of the tuned sizes."""
-    listed = [size["tokens"] for size in (family.result or {}).get("sizes", ())]
+    listed = [size["tokens"] for size in family.result.get("sizes", ())]
     sizes = sorted(listed or (tokens for tokens, _ in Counter(o.tokens for o in timed).most_common(COLOURS)))
     if len(sizes) > COLOURS:
         sizes = [sizes[round(step * (len(sizes) - 1) / (COLOURS - 1))] for step in range(COLOURS)]
@@ -113,8 +150,8 @@ def _ceiling(series: Sequence[Series], trials: int) -> float | None:
 def html_report(store: Store, progress: Progress) -> str:
     """One page that needs no other file."""
     searches = [search_of(store, progress, family) for family in progress.families]
-    return render("report.html", progress=progress, status=status_of(progress), searches=searches)
+    return render("report.html", searches=searches, **overall(store, progress))
 
 
-def markdown_report(progress: Progress) -> str:
-    return render("report.md", progress=progress, status=status_of(progress))
+def markdown_report(store: Store, progress: Progress) -> str:
+    return render("report.md", **overall(store, progress))

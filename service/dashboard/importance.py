@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpick.store.progress import Outcome
+from kernelpick.store.outcomes import Outcome
 
 MIN_CANDIDATES = 12
 _MAX_TIMINGS = 4000

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.snapshot.winners import Subject
+from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.usage import remedies
 from kernelpick.core.usage.counts import Usage
-from kernelpick.core.usage.coverage import Coverage, coverage
+from kernelpick.core.usage.coverage import Coverage, Miss, coverage
+from kernelpick.core.usage.remedies import Remedy
 from kernelpick.core.values import Values
 from kernelpick.service.dashboard.index import FamilyEntry, Index
 
 # Each costs a lookup, so coverage is judged on the most called.
 MAX_SHAPES = 2000
 MAX_TARGETS = 24
-_MAX_TOOLCHAINS = 4
+_MAX_TOOLCHAINS, _MAX_MISSES, _MAX_STALE = 4, 8, 5
 
 
 class ReportedTraffic:
-    """The most called shapes, the busiest first, and the toolchains that each target reports with them."""
+    """The most called shapes, the busiest first, and the toolchains that each target reports with them.
 
-    def __init__(self, usages: Sequence[Usage]) -> None:
-        self.usages = usages
+    `held_back` has the families whose latest winners were rolled back. Neither `is_known` without the database.
+    """
+
+    def __init__(self, usages: Sequence[Usage], held_back: set[Subject], is_known: bool = True) -> None:
+        self.usages, self.held_back, self.is_known = usages, held_back, is_known
+        self._withdrawn = {(each.op, each.family, each.target) for each in held_back}
         reported: dict[str, dict[Values, None]] = defaultdict(dict)
         for usage in usages:
             reported[usage.target][usage.toolchain] = None
@@ -36,17 +44,26 @@ class ReportedTraffic:
             self._toolchains[kind] = list(dict.fromkeys(toolchain for own in askers for toolchain in own))
         return entry.staleness(self._toolchains[kind])
 
+    def renewal(self, entry: FamilyEntry, spec: OpSpec | None) -> Remedy:
+        subject = entry.subject
+        return remedies.for_stale(spec, (subject.op, subject.family, subject.target) in self._withdrawn)
+
 
 @dataclass(frozen=True)
 class TargetView:
-    """It counts the families that answer for the target, under whichever name they are held."""
+    """It counts the families that answer for the target, under whichever name they are held.
+
+    `misses` and `renewals` are the first few misses and stale families, by what mends them.
+    """
 
     name: str
     measured: int
     imported: int
     winners: int
-    stale: Sequence[tuple[FamilyEntry, str]]
+    stale: int
     traffic: Coverage | None
+    misses: Mapping[Remedy, Sequence[Miss]]
+    renewals: Mapping[Remedy, Sequence[tuple[FamilyEntry, str]]]
 
 
 def targets(index: Index, traffic: ReportedTraffic) -> list[TargetView]:
@@ -63,4 +80,8 @@ def _view(index: Index, name: str, traffic: ReportedTraffic, covered: Coverage |
     imported = sum(entry.imported for entry in entries)
     stale = [(entry, cause) for entry in entries if (cause := traffic.staleness(entry))]
     winners = sum(entry.winners for entry in entries)
-    return TargetView(name, len(entries) - imported, imported, winners, stale, covered)
+    ops, renewals = index.snapshot.ops, defaultdict(list)
+    for entry, cause in stale[:_MAX_STALE]:
+        renewals[traffic.renewal(entry, ops.get(entry.subject.op))].append((entry, cause))
+    misses = remedies.for_misses(covered.missed_shapes[:_MAX_MISSES] if covered else (), name, ops, traffic.held_back)
+    return TargetView(name, len(entries) - imported, imported, winners, len(stale), covered, misses, renewals)

@@ -10,9 +10,10 @@ from urllib.parse import urlencode
 
 import jinja2
 
-from kernelpick.core.lookup.baselines import baseline_of
+from kernelpick.core.lookup.baselines import caveat_of
 from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.winners import Subject
+from kernelpick.core.spec.checks import check_of
 from kernelpick.core.spec.fields import MAX_SIZE
 from kernelpick.core.values import canonical_json, spell
 
@@ -37,6 +38,12 @@ def family_link(subject: Subject) -> str:
 
 def which_link(op: str, target: str, shape: Mapping[str, Any], toolchain: Mapping[str, str]) -> str:
     return link("which", op=op, target=target, shape=spell(shape), toolchain=spell(toolchain, ","))
+
+
+def command(words: str, channel: str = "") -> str:
+    """By default for the page's channel."""
+    channel = channel or CHANNEL.get()
+    return words if channel == STABLE else f"{words} --channel {channel}"
 
 
 def span(low: int, high: int) -> str:
@@ -64,7 +71,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(link=link, family_link=family_link, which_link=which_link, span=span, count=count)
-_templates.globals.update(baseline_of=baseline_of)
+_templates.globals.update(caveat_of=caveat_of, check_of=check_of, command=command)
 _templates.filters.update(spell=spell, us=microseconds, markdown=markdown, n="{:,}".format)
 _templates.filters["times"] = lambda ratio: f"{ratio:.2f}x" if ratio else ""
 _templates.filters["percent"] = lambda share: "" if share is None else f"{share:.0%}"

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from kernelpick.core.snapshot import trial
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.service.dashboard.rendering import count
-from kernelpick.store.progress import FamilyProgress, Planned, Progress
+from kernelpick.store.progress import FamilyProgress, Progress
 
 OUT_OF_BUDGET = "out of budget"
 # The tuner's clock starts a little before the run is recorded.
@@ -18,7 +18,7 @@ _SPENT = 0.9
 
 @dataclass(frozen=True)
 class Line:
-    """A family of the campaign. `missing` are its sizes without a winner, and `fault` any recorded cause but time."""
+    """A family of the campaign. `missing` are its sizes without a winner, and `fault` any known cause but time."""
 
     subject: Subject
     family: FamilyProgress | None
@@ -27,19 +27,31 @@ class Line:
     fault: str
 
     @property
+    def has_winners(self) -> bool:
+        return bool(self.family and self.family.promotion and self.family.promotion.winners)
+
+    @property
+    def is_tried(self) -> bool:
+        return bool(self.family and (self.family.trials or self.family.finals or self.family.is_own))
+
+    @property
     def state(self) -> str:
         if not self.missing:
-            return "" if self.family and self.family.result else "earlier winners stand" if self.sizes else "no winner"
+            is_own = self.family and self.family.is_own
+            return "no winner" if not self.has_winners else "" if is_own else "tuned already"
         if len(self.missing) < self.sizes:
             words = f"no winner at {len(self.missing):,} of {self.sizes:,} sizes"
         else:
-            words = "no winner" if self.family else "not reached"
+            words = "no winner" if self.is_tried or self.fault else "not reached"
         return f"{words}: {self.fault}" if self.fault else words
 
 
 @dataclass(frozen=True)
 class Status:
-    """`cause` is empty for a run that is under way, or that left nothing undone."""
+    """`cause` is empty for a run that is under way, or that left nothing undone.
+
+    `failing` counts the candidates that fail now, and `mended` those that failed and do no longer.
+    """
 
     word: str
     cause: str
@@ -48,7 +60,8 @@ class Status:
     lines: Sequence[Line]
     trials: int
     finals: int
-    failed: int
+    failing: int
+    mended: int
 
     @property
     def share(self) -> float:
@@ -60,9 +73,14 @@ def status_of(progress: Progress) -> Status:
     end = progress.finished_at or (datetime.now(UTC) if word == "running" else progress.heard_at)
     elapsed_s = max((end - progress.started_at).total_seconds(), 0)
     is_spent, planned = elapsed_s >= _SPENT * budget_s, progress.planned
-    is_spent |= word == "finished"  # Only want of time leaves a size out of such a run.
+    is_early = word == "finished" and not is_spent
+    is_spent |= word == "finished"  # Unless a cause is known, only want of time leaves a size out of such a run.
     recorded = {family.subject: family for family in progress.families}
-    lines = [_line(key, recorded.get(key), planned.get(key)) for key in {**planned, **recorded}]
+    launches = {name for name, spec in progress.ops.items() if spec.launch}
+    lines = [
+        _line(key, recorded.get(key), planned.get(key, ()), is_early and key.op in launches)
+        for key in {**planned, **recorded}
+    ]
     short = [line for line in lines if line.missing]
     if word in ("finished", "failed") and short and is_spent and not any(line.fault for line in short):
         word = OUT_OF_BUDGET
@@ -70,29 +88,31 @@ def status_of(progress: Progress) -> Status:
         word, _cause(word, lines, budget_s, is_spent), elapsed_s, budget_s, lines,
         trials=sum(family.trials for family in progress.families),
         finals=sum(family.finals for family in progress.families),
-        failed=sum(family.failed for family in progress.families),
+        failing=sum(each.status != "duplicate" for family in progress.families for each in family.failures.standing),
+        mended=sum(family.failures.mended for family in progress.families),
     )  # fmt: skip
 
 
-def _line(subject: Subject, family: FamilyProgress | None, planned: Planned | None) -> Line:
-    if planned is None:
-        return Line(subject, family, 0, (), "")
-    outcomes = {size["tokens"]: size for size in ((family and family.result) or {}).get("sizes", ())}
+def _line(subject: Subject, family: FamilyProgress | None, sizes: Sequence[int], is_left_alone: bool) -> Line:
+    winners = family.promotion.winners if family and family.promotion else ()
     # What this campaign won counts even if a rollback has withdrawn it since.
-    missing = [n for n in planned.sizes if n not in planned.tuned and not outcomes.get(n, {}).get("variant")]
-    faults = [
-        outcomes[n]["outcome"] for n in missing if n in outcomes and outcomes[n]["outcome"] != trial.OUT_OF_BUDGET
-    ]
-    if family and missing and family.failed >= family.trials > 0:
+    missing = [n for n in sizes if not any(n in winner.latency_us for winner in winners)]
+    recorded = family.result.get("sizes", ()) if family and family.is_own else ()
+    faults = [s["outcome"] for s in recorded if s["tokens"] in missing and s["outcome"] != trial.OUT_OF_BUDGET]
+    if family and family.trials and not family.passed:
         faults.append("every candidate failed")
-    return Line(subject, family, len(planned.sizes), missing, next(iter(faults), ""))
+    if family and family.is_rehearsal:
+        faults.append("it was only rehearsed in Triton's interpreter")
+    if is_left_alone:
+        faults.append(f"{trial.LEFT_ALONE}, for a cause that the tuner printed")
+    return Line(subject, family, len(sizes), missing, next(iter(faults), "") if missing else "")
 
 
 def _cause(word: str, lines: Sequence[Line], budget_s: float, is_spent: bool) -> str:
     short = [line for line in lines if line.missing]
     kinds = {
-        "not reached": sum(len(line.missing) == line.sizes and not line.family for line in short),
-        "tried without a winner": sum(len(line.missing) == line.sizes and bool(line.family) for line in short),
+        "not reached": sum(len(line.missing) == line.sizes and not line.is_tried for line in short),
+        "tried without a winner": sum(len(line.missing) == line.sizes and line.is_tried for line in short),
         "tuned at only some sizes": sum(len(line.missing) < line.sizes for line in short),
     }
     parts = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)

@@ -124,7 +124,8 @@ def test_ops_takes_a_name():
 def test_a_tune_says_that_the_baseline_of_the_experts_is_unfused(db, capsys):
     report = Device(tiled_op(a=[5])).tune(db, [16])
     print_report(replace(report, families=[replace(report.families[0], op="moe_stage2", baseline="PyTorch")]))
-    assert "It is not the best public kernel" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "which nobody runs" in printed and " vs " not in printed and "1.00x" not in printed
 
 
 def test_a_tune_names_what_differs_between_ranges_and_what_is_left(db, capsys):

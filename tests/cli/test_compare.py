@@ -13,8 +13,8 @@ import pytest
 from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
-from tests.support import toy_engine
-from tests.support.harness import ROOT, run, stored_trials
+from tests.support import in_process, toy, toy_engine
+from tests.support.harness import ROOT, run, server, stored_trials
 
 
 def start(command, *arguments, env=None, **options):
@@ -41,6 +41,7 @@ def test_compare_reports_steps_without_their_prefill_and_keeps_stock_stock(tmp_p
     source.write_text(shipped().to_json())
     env = {"KERNELPICK_APPLY": "linear", "KERNELPICK_SOURCE": str(source)}
     result = json.loads(finish(start("compare", "--json", env=env, speedup=1.25))[0])
+    assert not Path(os.environ["KERNELPICK_DB"]).exists()
     assert [(c["name"], c["stock_ms"], c["tuned_ms"], c["speedup"], c["outcome"]) for c in result["cases"]] == [
         ("decode 1", 1, 0.8, 1.25, "faster"),
         ("decode 4", 4, 3.2, 1.25, "faster"),
@@ -67,6 +68,23 @@ def test_compare_reports_steps_without_their_prefill_and_keeps_stock_stock(tmp_p
 )
 def test_compare_fails_and_says_why(options, message):
     assert message in finish(start("compare", **options), status=1)[1]
+
+
+def test_a_result_is_stored_through_a_server_without_secrets_and_travels_in_a_bundle(db, tmp_path):
+    digest, token = toy.record(db, toy.promotion("mi355x", toy.winner(1, 8))), {"KERNELPICK_WRITE_TOKEN": "writes"}
+    with server(db, **token) as url:
+        process = start("compare", "--json", "--server", url, env=token, speedup=1.25, hf_token="s3cret")
+        result = json.loads(finish(process)[0])
+    assert Snapshot.from_file(Path(result["sides"]["tuned"]["switches"]["SOURCE"])).digest == digest
+    in_process.run("export", "--format", "bundle", "-o", tmp_path / "bundle.json", "--db", db)
+    for _ in range(2):
+        in_process.run("import", tmp_path / "bundle.json", "--db", tmp_path / "other.db")
+    with Store(tmp_path / "other.db") as store:
+        (stored,) = store.comparisons()
+    assert (stored.verdict, stored.decode_speedup) == ("faster", 1.25)
+    assert stored.series == ("model", "abacus", f"{toy_engine.NAME} 1", "stable", "hf_token=***", "speedup=1.25")
+    assert stored.content["taken"] == [{"kind": "linear", "what": "n=8", "layers": 3, "note": "1 to 4"}]
+    assert [case["tuned_ms"] for case in stored.content["cases"]] == [case["tuned_ms"] for case in result["cases"]]
 
 
 def test_an_engine_that_dies_in_the_profiler_keeps_its_times():
@@ -101,6 +119,7 @@ def test_stopping_compare_stops_the_engines_workers(tmp_path):
         (["m", "--engine", "vllm", "--layers", "2"], "--layers needs --random-weights"),
         (["m", "--engine", "vllm", "--requests", "1,0"], "--requests is '1,0'"),
         (["m", "--engine", "vllm", "--engine-arg", "compilation_config={mode: 0}"], "'compilation_config' is not JSON"),
+        (["m", "--engine", "vllm", "--versus", "a=1", "--store"], "takes no --source, --store"),
         (["./nowhere", "--engine", "vllm"], "cannot read './nowhere'"),
         ([ROOT / "configs/devices.json", "--engine", "vllm"], "add --random-weights"),
     ],
@@ -122,6 +141,7 @@ def test_accelerate_tunes_the_engines_layers_and_resumes(tmp_path, db):
     result = json.loads(finish(start("accelerate", *arguments, "--json", env=canary, speedup=1.5))[0])
     with Store(db) as store:
         assert store.channels() == {"stable": shipped().digest, "canary": Snapshot.from_file(output).digest}
+        assert [(each.channel, each.decode_speedup) for each in store.comparisons()] == [("canary", 1.5)]
     assert result["serve"] == f"KERNELPICK_APPLY=all KERNELPICK_SOURCE='{output}' toy"
     choice = Resolver(output).resolve("clamped_swiglu", target="cpu", tokens=4, **toy_engine.WORKLOAD["shape"])
     assert (choice.match, choice.evidence) == ("exact", "measured")

@@ -62,7 +62,7 @@ def test_a_promoted_override_is_undone_as_the_promotion_says(db, monkeypatch):
     override("forbid", db, *FAMILY, "tokens=8")
     said = run("snapshot", "promote", "canary", "--db", db).stdout
     assert block(db) == 256
-    run(*said.partition("To undo this: kernelpick")[2].split(), "--db", db)
+    run(*said.partition("To undo this: kernelpick")[2].split())
     assert block(db) == 128
 
 

@@ -1,5 +1,7 @@
 """The dashboard in headless Chromium, on a real server, and a campaign's report."""
 
+import asyncio
+import contextlib
 import json
 import math
 import os
@@ -7,8 +9,10 @@ import random
 import re
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -17,23 +21,37 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks.server import TARGET, publish
-from kernelpick.core.lookup.baselines import baseline_of
+from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.core.snapshot.trial import Build, Trial
+from kernelpick.core.spec.fields import family_of
 from kernelpick.core.spec.op import Default, VariantSpec
 from kernelpick.core.usage.counts import Usage
 from kernelpick.core.values import Candidate, Values
+from kernelpick.service import create_app
+from kernelpick.service.dashboard import inquiry, routes, which
 from kernelpick.service.dashboard.campaign import html_report, markdown_report, search_of
 from kernelpick.service.dashboard.charts import Axis
 from kernelpick.service.dashboard.importance import importances
+from kernelpick.service.dashboard.index import Index, words_in
+from kernelpick.service.dashboard.rendering import family_link
 from kernelpick.store import Store, tables
-from kernelpick.store.progress import Outcome
+from kernelpick.store.outcomes import Outcome
 from kernelpick.tuner import Workload
 from kernelpick.tuner.child.jobs import Floor, FloorJob
+from tests.support import toy
 from tests.support.harness import run, run_json, server
+from tests.support.postgres import new_database
 from tests.support.simulated import Device, staircase, tiled_op
 
 MARKUP = '<img src=x onerror="document.title=1"> | *a* {{ 7 * 7 }}'
 TOKEN = "reads"
+CASE = {"stock_ms": 5, "tuned_ms": 4, "stock_noise_ms": 0.1, "tuned_noise_ms": 0.2, "speedup": 1.25, "noise": 0.04}
+COMPARISON = {
+    "model": MARKUP, "target": "h100", "engine": "toy 1", "setup": [], "snapshot": "ab" * 32, "agrees": True,
+    "cases": [CASE | {"name": "decode 1", "outcome": "faster"}], "decode_speedup": 1.25, "kv_cache_ratio": 1,
+    "taken": [{"kind": "linear", "what": "n=8", "layers": 24, "note": "1 to 4"}],
+    "left": [{"kind": "experts", "what": "", "layers": 2, "note": "LoRA is on"}],
+}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +104,8 @@ def tuned(tmp_path_factory):
         good, bad = (Candidate("tiles", Values(tile=tile)) for tile in (1, 2))
         store.add_trials(running, subject, [Trial(good, "", 16, "ok", "", (5.0,)), Trial(bad, "", 16, "crash", MARKUP)])
         store.add_builds(subject, [Build(good, "", "ok", "", {"vgprs": 200, "spills": 13})])
+        for changes in ({"decode_speedup": 1.1}, {}, {"target": "h200", "agrees": False}):
+            store.add_comparison(COMPARISON | changes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELPICK_TOKEN", TOKEN)
         with server(db) as url:
@@ -112,7 +132,7 @@ def test_from_the_targets_to_a_miss_a_curl_line_and_the_family(page, tuned):
     assert (curl, choice["reason"] in text(page, "#choice")) == ("curl", True)
     page.click("text=the whole family")
     assert page.locator("svg rect").count() == page.locator(".tag.measured").count() > 1
-    assert all(page.locator(f"svg .{line} polyline").count() == 1 for line in ("best", "torch", "floor"))
+    assert all(page.locator(f"svg .{line} polyline").count() == 1 for line in ("best", "baseline", "floor"))
     assert f"{choice['latency_us']:.2f}" in text(page, "table")
 
 
@@ -131,6 +151,99 @@ def test_the_form_opens_on_a_target_and_shape_that_have_a_winner(page, tuned):
     for op, evidence in (("aiter.a8w8_blockscale_gemm", "imported"), ("tiled", "measured"), ("gemm", "measured")):
         page.goto(f"{tuned[1]}/which?op={op}")
         assert evidence in text(page, "#choice h2")
+
+
+def test_the_forms_own_example_is_a_hit_whichever_op_came_before(page, tuned):
+    page.goto(f"{tuned[1]}/which")
+    for op in ("router_projection", "tiled", "vllm.linear", "aiter.a8w8_blockscale_gemm", "moe_stage2"):
+        page.select_option("[name=op]", op)
+        page.click("button")
+        assert "exact" in text(page, "#choice h2")
+    page.fill("[name=target]", "gfx942")
+    page.click("button")
+    page.select_option("[name=op]", "vllm.router")  # It has no winner and no example.
+    page.click("button")
+    assert (page.input_value("[name=target]"), "default" in text(page, "#choice h2")) == ("gfx942", True)
+
+
+def test_the_filter_and_the_example_agree_with_a_lookup():
+    bucketed = replace(toy.TOY, buckets={"hidden": [512, 1024]})
+    promotions = [
+        toy.promotion("mi355x", toy.winner(1, 8), hidden=n, fused=f) for n in (512, 1024) for f in (False, True)
+    ]
+    index, draw = Index(Snapshot([bucketed], promotions)), random.Random(0)
+    for _ in range(200):
+        pairs = [("hidden", draw.choice(["512", "+512", "0513", "1024"])), ("tokens", "8"), ("dtype", "bf16")]
+        pairs.append(("fused", draw.choice(["True", "false", "1", "0", "TRUE"])))
+        typed = draw.choice([" ", ", ", ",", "&"]).join(
+            draw.choice(["{}={}", "{} = {}", "{}='{}'"]).format(*p) for p in pairs
+        )
+        (found,) = index.search(draw.choice(["MI355X", "gfx950:sramecc+:xnack-"]), "", typed)
+        assert found.subject.family == bucketed.family(family_of(bucketed.from_text(pairs))), typed
+    assert [len(index.search("", "", text)) for text in ("TOY fus", "hidden=", "hid=512", "fused=maybe")] == [
+        4,
+        4,
+        0,
+        0,
+    ]
+    assert words_in("N=64, 'block_shape=[128, 128]'") == ["N=64", "block_shape=[128,128]"]
+    index = Index(shipped())
+    for name, spec in shipped().ops.items():
+        choice = which.explain(index, name, *which.example(index, spec, ""), "", "", False).choice
+        assert (choice.match == "exact") == bool(index.search("", name)), name
+
+
+def test_a_comparison_leads_the_first_page_and_wrong_outputs_get_no_speed_up(page, tuned):
+    page.goto(tuned[1])
+    assert [row.split("\t")[1:4] for row in page.locator("#compared tr").all_inner_texts()[1:]] == [
+        ["", "outputs disagree", "h200"],
+        ["1.25x", "faster", "h100"],
+    ]
+    page.click("#compared a >> nth=-1")
+    wrong, right = (" ".join(each.split()) for each in page.locator("section").all_inner_texts())
+    assert "Do not serve" in wrong and "geometric mean" not in wrong
+    assert right.startswith(MARKUP) and page.locator("img").count() == 0
+    assert "decode 1 1.25x ± 0.05 5.00 ± 0.10 4.00 ± 0.20 faster" in right
+    assert all(
+        words in right for words in ("24 linear n=8 1 to 4", "LoRA is on", "not the live one", "1 earlier result")
+    )
+    stock, tuned = (bar.bounding_box()["width"] for bar in page.locator(".bars i").all()[-2:])
+    assert stock / tuned == pytest.approx(1.25, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_while_the_database_hangs_pages_go_on_or_say_so(kind, db, monkeypatch):
+    """SQLite's file is locked, so all is silent. In PostgreSQL only some tables are, and the server's polls go on."""
+    for module, name in [(routes, "_PART_S"), (routes, "_WHOLE_S")] if kind == "postgres" else [(inquiry, "_LEAST_S")]:
+        monkeypatch.setattr(module, name, 0.5)
+    monkeypatch.setattr(inquiry, "_SILENT_S", 0 if kind == "sqlite" else 60)
+    db = new_database().url if kind == "postgres" else db
+    digest, family = toy.record(db, toy.promotion("mi355x", toy.winner(1, 8))), family_link(toy.subject())
+    app = create_app(db)
+    locker = (
+        sqlite3.connect(db, check_same_thread=False) if kind == "sqlite" else pytest.importorskip("psycopg").connect(db)
+    )
+
+    async def visit(*addresses):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as client:
+            return await asyncio.wait_for(asyncio.gather(*map(client.get, addresses)), 30)
+
+    async def browse():
+        locker.execute("BEGIN EXCLUSIVE" if kind == "sqlite" else "LOCK usage, campaigns, promotions, comparisons")
+        for _ in range(2):
+            replies = await visit("/campaigns", "/campaign?id=1", "/comparisons", "/", "/families", family, "/which")
+            assert [reply.status_code for reply in replies] == [503] * 3 + [200] * 4
+            assert all("is not answering" in reply.text and digest[:12] in reply.text for reply in replies[:-1])
+            assert "No traffic yet" not in replies[3].text and "was stored" not in replies[5].text
+        locker.close()
+        for _ in range(100):
+            if all("is not answering" not in reply.text for reply in await visit("/campaigns", family)):
+                return
+            await asyncio.sleep(0.1)
+        pytest.fail("the pages did not recover")
+
+    with contextlib.closing(locker), ThreadPoolExecutor(1) as thread:  # The browser's loop holds this one.
+        thread.submit(asyncio.run, browse()).result()
 
 
 def test_a_family_that_is_stale_for_an_engine_says_so_everywhere(page, tuned):
@@ -196,6 +309,7 @@ def test_many_families_are_paged(page, db):
 def test_an_empty_database_says_what_to_do(page, db):
     with server(db) as url:
         hints = {"": f"KERNELPICK_SOURCE={url}", "campaigns": "kernelpick tune", "snapshots": "Nothing has been"}
+        hints |= {"comparisons": "kernelpick compare MODEL --engine vllm --store"}
         for path, hint in (hints | {"families?q=zzz": "kernelpick import"}).items():
             page.goto(f"{url}/{path}")
             assert hint in text(page)
@@ -204,9 +318,19 @@ def test_an_empty_database_says_what_to_do(page, db):
 def test_every_page_needs_the_token_and_survives_any_query(tuned):
     draw = random.Random(0)
     values = ["", "1", "-1", "9" * 30, "٣", "[]", "[" * 900, '{"a":[1]}', "null", "abcd", "tiled", "mi355x", "\0", "="]
-    names = ["id", "family", "page", "op", "target", "old", "new", "shape", "toolchain", "q", "was"]
+    names = ["id", "family", "page", "op", "target", "old", "new", "shape", "toolchain", "q", "was", "offered"]
     with httpx.Client(base_url=tuned[1], auth=("", TOKEN)) as client:
-        for path in ("/", "/families", "/family", "/campaigns", "/campaign", "/snapshots", "/diff", "/which"):
+        for path in (
+            "/",
+            "/families",
+            "/family",
+            "/campaigns",
+            "/campaign",
+            "/snapshots",
+            "/diff",
+            "/which",
+            "/comparisons",
+        ):
             assert client.get(path, auth=None).status_code == 401
             for _ in range(25):
                 query = {name: draw.choice(values) for name in draw.sample(names, 6)}
@@ -246,7 +370,7 @@ def test_a_run_that_was_killed_is_not_shown_as_running_for_ever(db):
 def reports(db):
     with Store(db) as store:
         progress = store.progress()
-        return markdown_report(progress), html_report(store, progress)
+        return markdown_report(store, progress), html_report(store, progress)
 
 
 def test_a_report_leaves_out_a_family_that_the_campaign_no_longer_lists(db):
@@ -268,7 +392,6 @@ def test_reports_clip_a_slow_start_name_the_baseline_and_count_trials_as_tune_do
     assert f"Finished: {first.trials} trials and " in markdown
     assert ("The axis is clipped" in html, html.count("<path ")) == (True, len(chart.clipped))
     assert all("best public kernel" in report for report in (markdown, html))
-    assert baseline_of("moe_stage2", {}).name == "unfused PyTorch"
     (second,) = device.tune(db, [16, 64]).families
     assert f"{first.trials + second.trials} trials in 2 runs ({second.trials} new" in reports(db)[0]
 
@@ -287,7 +410,7 @@ def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
         store.end_campaign(number, "failed")
     device.tune(db, [16], shape={"width": 256}, name="later")
     left = "Of 4 families: 1 not reached, 1 tried without a winner, 1 tuned at only some sizes."
-    states = {64: "earlier winners stand", 32: "no winner at 1 of 2 sizes", 128: "no winner", 256: "not reached"}
+    states = {64: "tuned already", 32: "no winner at 1 of 2 sizes", 128: "no winner", 256: "not reached"}
     with Store(db) as store:
         ended = store.progress(number)
         for recorded, elapsed_s, word, cause in [
@@ -297,7 +420,7 @@ def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
             ("interrupted", 33, "Interrupted", "The same command resumes"),
         ]:
             progress = replace(ended, status=recorded, started_at=ended.finished_at - timedelta(seconds=elapsed_s))
-            markdown, html = markdown_report(progress), html_report(store, progress)
+            markdown, html = markdown_report(store, progress), html_report(store, progress)
             assert all(words in report for words in (cause, left, "width=256") for report in (markdown, html))
             assert f"{word}: 1 trial " in markdown
             assert all(f"| width={width} | {state} |" in markdown for width, state in states.items())

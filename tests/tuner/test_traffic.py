@@ -119,7 +119,7 @@ def test_a_miss_of_an_imported_op_is_sent_to_its_engine(db, tmp_path):
         store.add_usage([Usage(spec.name, "mi355x", Values(), shape, 0, 1) for shape in shapes])
         (line,) = one_round(planner(store), Device(tiled_op())).skipped
     assert "N=96" in line and "cannot be tuned here" in line
-    assert "Tune them in their engine" in run("report", "--db", db).stdout
+    assert "tuned in their engine" in run("report", "--db", db).stdout
 
 
 def test_a_watcher_does_not_retry_a_shape_that_every_candidate_fails(db):

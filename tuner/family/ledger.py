@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from kernelpick.core.snapshot.document import Snapshot
-from kernelpick.core.snapshot.trial import UNSAFE, Build, Trial
+from kernelpick.core.snapshot.trial import INTERPRETED, UNSAFE, Build, Trial
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.spec.rules import parse_rule
@@ -19,7 +19,6 @@ from kernelpick.tuner.campaign.plan import FamilyPlan, parts_of
 from kernelpick.tuner.child.machine import Machine
 from kernelpick.tuner.family.judge import Final
 
-INTERPRETED = "interpreted"
 _writer = ThreadPoolExecutor(1, "kernelpick-write")
 
 

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SizeResult:
-    """`outcome` is `promoted`, `kept` (what was served still is), `rehearsed`, or why the size has no winner."""
+    """`outcome` is `promoted`, `kept` (what was served still is), `rehearsed`, or why the size has no winner.
+
+    `peer` is the package, such as AITER, whose kernel was the fastest of the others' in the final, at `peer_us`.
+    """
 
     tokens: int
     outcome: str
@@ -31,6 +34,8 @@ class SizeResult:
     speedup: float | None = None
     floor_share: float | None = None
     spills: int | None = None
+    peer: str | None = None
+    peer_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +152,9 @@ def _size_result(bench: Bench, tokens: int, final: Final, winners: Sequence[Winn
     if baseline_us:
         result["speedup"] = round(baseline_us / latency_us, 3)
         result["torch_us"] = round(baseline_us, 3) if _baseline_name(bench, tokens).endswith("PyTorch") else None
+    needs = {c: need for c in final if c != bench.incumbent and (need := bench.plan.spec.variants[c.variant].needs)}
+    if peer := min(needs, key=lambda c: statistics.median(final[c]), default=None):
+        result |= {"peer": needs[peer].partition(".")[0], "peer_us": round(statistics.median(final[peer]), 3)}
     if build := bench.ledger.builds.get(candidate):
         result["spills"] = build.resources.get("spills")
     if floor_us := bench.floors.get(tokens, (0, None))[1]:

@@ -18,7 +18,7 @@ from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.spec.fields import family_of
 from kernelpick.core.spec.op import find_op
-from kernelpick.core.usage.counts import is_hit
+from kernelpick.core.usage.counts import MAX_TOKENS, is_hit
 from kernelpick.core.values import Values, spell
 from kernelpick.store import Store
 from kernelpick.store.opening import open_store
@@ -34,7 +34,6 @@ from kernelpick.tuner.workflows.tuning import TuneProgress, run_campaign
 # In one round. A family's other sizes are covered by the ranges between these.
 MAX_FAMILIES = 32
 MAX_SIZES = 8
-MAX_TOKENS = 65536
 # Checking holds several copies of a call's tensors, and a reference in a wider dtype.
 MEMORY_SHARE = 32
 WATCH_S = 5.0
