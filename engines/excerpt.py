@@ -12,10 +12,14 @@ import builtins
 import dis
 import functools
 import importlib.util
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelpick.kernels.authoring.op import Op
 
 
 def package_with(module: str) -> Path | None:
@@ -26,6 +30,19 @@ def package_with(module: str) -> Path | None:
         return None
     folders = map(Path, spec.submodule_search_locations or ()) if spec else ()
     return next((folder for folder in folders if file_of(folder, module).is_file()), None)
+
+
+def op_if_usable(name: str, root: Path | None, make: Callable[[Path], Op]) -> Op | None:
+    """A release that is not understood costs only this op."""
+    if root is None:
+        return None
+    try:
+        op = make(root)
+        _ = op.spec
+    except Exception as error:  # noqa: BLE001 - the engine's code, of a release that may be unknown.
+        logging.getLogger("kernelpick").warning("%s is not available, since %s cannot be used: %r", name, root, error)
+        return None
+    return op
 
 
 class Excerpt:

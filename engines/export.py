@@ -14,6 +14,7 @@ from kernelpick.core.snapshot.imported.rows import ImportedRow
 from kernelpick.core.usage.counts import Usage
 from kernelpick.engines import sglang
 from kernelpick.engines.aiter import export as aiter
+from kernelpick.engines.aiter.triton_gemm import files as triton_gemm
 from kernelpick.engines.aiter.untuned import untuned_files
 from kernelpick.engines.aiter.versions import versions
 from kernelpick.engines.vllm import config_files as vllm
@@ -26,7 +27,8 @@ Export = tuple[dict[str, str], list[str]]
 
 def for_aiter(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:
     found = rows()
-    return aiter.row_files(found, target), [*aiter.cautions(found, target), *versions(found, target)]
+    tuned, notes = triton_gemm.tuned_files(snapshot(), found, target)
+    return aiter.row_files(found, target) | tuned, [*aiter.cautions(found, target), *versions(found, target), *notes]
 
 
 def for_aiter_tuners(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:

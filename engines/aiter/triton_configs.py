@@ -117,6 +117,12 @@ def _respelt(key: str) -> str:
     return key if key.startswith("M_") else key.lower().replace("_m", "_M")
 
 
+def layout_in(root: Path, arch: str, kernel: str) -> tuple[int]:
+    """Where the AITER in this folder looks for a GEMM's files, as a row's `stack`."""
+    nested = root / "ops/triton/configs" / arch / "triton/gemm" / _folder_of(kernel) / "DEFAULT.json"
+    return (_NESTED if nested.is_file() else _FLAT,)
+
+
 def write(rows: Sequence[ImportedRow]) -> Iterator[tuple[str, str]]:
     """Each file's path below AITER's `ops/triton/configs`, and its text.
 
@@ -130,7 +136,7 @@ def write(rows: Sequence[ImportedRow]) -> Iterator[tuple[str, str]]:
 
 
 def _path(row: ImportedRow, nested: bool) -> str:
-    family, arch = row.family, row.target.arch
+    family, arch = row.family, row.target.arch.removeprefix("sm_")  # As Triton names it.
     if row.op == MOE:
         return f"moe/{arch}-MOE-{family['dtype']}.json"
     sizes = "".join(f"-{size}={family[size]}" for size in "BNK" if family[size])

@@ -15,7 +15,7 @@ Span = tuple[int, int, Key]
 
 _MOE_TIERS = (32768, 131072)
 _THIRDS: dict[Key, tuple[int, int]] = {"small_M": (1, 255), "medium_M": (256, 1023), "large_M": (1024, MAX_SIZE)}
-_BOUNDS = tuple(2**power for power in range(2, 14))
+M_BOUNDS = (1, *(2**power for power in range(2, 14)))
 
 
 def spans(rule: Rule, family: Values, keys: Sequence[Key]) -> Iterable[Span]:
@@ -116,7 +116,7 @@ def _nearest(counts: Sequence[int]) -> Iterator[Span]:
 
 
 def _bounds(family: Values) -> list[int]:
-    return sorted([31 if family["kernel"] == "GEMM-AFP4WFP4_PRESHUFFLED" else 1, *_BOUNDS])
+    return sorted([31 if family["kernel"] == "GEMM-AFP4WFP4_PRESHUFFLED" else 1, *M_BOUNDS[1:]])
 
 
 def _bounded(keys: set[Key], bounds: Sequence[int]) -> Iterator[Span]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernelpick.engines.excerpt import op_if_usable
 from kernelpick.engines.vllm.triton_moe.fields import NAME
 from kernelpick.engines.vllm.triton_moe.installation import installed
 
@@ -12,19 +13,10 @@ if TYPE_CHECKING:
     from kernelpick.kernels.authoring.op import Op
 
 
-def _load() -> Op | None:
-    if (root := installed()) is None:
-        return None
-    try:
-        from kernelpick.engines.vllm.triton_moe.definition import make_op
+def _make(root: Path) -> Op:
+    from kernelpick.engines.vllm.triton_moe.definition import make_op
 
-        op = make_op(root)
-        _ = op.spec
-    except Exception as error:  # noqa: BLE001 - vLLM's code, of a release that may be unknown.
-        message = "%s is not available, since the vLLM in %s cannot be used: %r"
-        logging.getLogger("kernelpick").warning(message, NAME, root, error)
-        return None
-    return op
+    return make_op(root)
 
 
-OP = _load()
+OP = op_if_usable(NAME, installed(), _make)
