@@ -35,7 +35,8 @@ def plan(
         str | None,
         typer.Option(
             help="vllm: plan only vLLM's own kernel, for bf16 and block-FP8 experts. "
-            "aiter: plan AITER's own kernels, from its logs, its untuned lists or a config."
+            "aiter: plan AITER's own kernels, from its logs, its untuned lists or a config. "
+            "tunableop: plan TunableOp's own search, from its files."
         ),
     ] = None,
     target: Annotated[

@@ -51,6 +51,7 @@ class Format(enum.StrEnum):
     AITER_UNTUNED = "aiter-untuned"
     VLLM = "vllm"
     SGLANG = "sglang"
+    TUNABLEOP = "tunableop"
 
 
 _USE = {
@@ -58,6 +59,8 @@ _USE = {
     Format.AITER_UNTUNED: "AITER's tuners read these lists, and so does `kernelpick plan FILE... --engine aiter`",
     Format.VLLM: "vLLM reads the Triton MoE files with VLLM_TUNED_CONFIG_FOLDER={}, others only from its own folders",
     Format.SGLANG: "SGLang reads the MoE files with SGLANG_MOE_CONFIG_DIR={}, in place of all its own",
+    Format.TUNABLEOP: "torch reads them with PYTORCH_TUNABLEOP_ENABLED=1 PYTORCH_TUNABLEOP_TUNING=0 "
+    "PYTORCH_TUNABLEOP_FILENAME={}/tunableop_results%d.csv",
 }
 
 
@@ -67,7 +70,7 @@ def export(
         typer.Option(
             "--format",
             help="snapshot: the live one, for Resolver(path). bundle: all results, for import. "
-            "aiter, vllm, sglang: that engine's own files. aiter-untuned: the reported misses, as AITER's lists.",
+            "aiter, vllm, sglang, tunableop: that engine's files. aiter-untuned: reported misses, as AITER's lists.",
         ),
     ],
     output: Annotated[Path, typer.Option("-o", "--output", help="The file to write; for an engine, the folder.")],
@@ -188,7 +191,7 @@ def import_files(
         list[Path],
         typer.Argument(
             metavar="PATH...",
-            help="Bundles; AITER's, vLLM's or SGLang's tuned files; folders of them.",
+            help="Bundles; AITER's, vLLM's, SGLang's or TunableOp's tuned files; folders of them.",
             show_default=False,
         ),
     ],

@@ -17,6 +17,7 @@ from kernelpick.engines.aiter import export as aiter
 from kernelpick.engines.aiter.triton_gemm import files as triton_gemm
 from kernelpick.engines.aiter.untuned import untuned_files
 from kernelpick.engines.aiter.versions import versions
+from kernelpick.engines.tunableop.export import result_files
 from kernelpick.engines.vllm import config_files as vllm
 from kernelpick.engines.vllm.triton_moe.files import tuned_files
 
@@ -39,6 +40,10 @@ def for_sglang(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | No
     files = sglang.snapshot_files(snapshot(), target)
     is_dense = any(name.startswith("gemm/") for name in files)
     return files, ["SGLang reads the files below gemm/ only from its own tree; copy them there"] * is_dense
+
+
+def for_tunableop(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:
+    return result_files(snapshot(), rows(), target)
 
 
 def for_vllm(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:

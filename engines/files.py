@@ -23,7 +23,8 @@ from kernelpick.engines.planner.draft import Draft
 from kernelpick.engines.planner.model import plan_model
 from kernelpick.engines.planner.options import Options
 from kernelpick.engines.planner.rows import RowCounts
-from kernelpick.engines.tunableop import is_tunableop, plan_tunableop
+from kernelpick.engines.tunableop.lines import is_tunableop
+from kernelpick.engines.tunableop.plan import plan_tunableop
 
 MAX_BYTES = 16 * 2**20
 _MAX_REASONS = 20

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,19 +13,19 @@ from kernelpick.core.snapshot.imported.rows import ImportedRow
 from kernelpick.core.text import decode
 from kernelpick.engines.aiter import csv_rows as aiter_csv
 from kernelpick.engines.aiter import triton_configs as aiter_triton
-from kernelpick.engines.aiter.tables import PLAN_ADVICE
 from kernelpick.engines.formats import nearest
 from kernelpick.engines.formats.reading import Declined, Reading
+from kernelpick.engines.tunableop import results as tunableop
+from kernelpick.engines.tunableop.lines import is_tunableop
 from kernelpick.store import bundle
 
 MAX_BYTES = 32 * 2**20
 MAX_FILES = 20_000
 MAX_ROWS = 500_000
 _TABLES = (".csv", ".tsv")
-_TUNABLEOP = re.compile(r'^"?(Validator"?[,;\t]|\w*Gemm\w*TunableOp_)', re.MULTILINE | re.IGNORECASE)
 _FORMATS = (
     "It reads bundles from `kernelpick export --format bundle`, AITER's tuned tables and Triton files, "
-    "and vLLM's and SGLang's files under their own names"
+    "TunableOp's results, and vLLM's and SGLang's files under their own names"
 )
 
 
@@ -132,8 +131,8 @@ def _read(path: Path, data: bytes, target: Target | None, named: bool) -> Readin
         if aiter_triton.recognises(path, text):
             return aiter_triton.read(path, text, target)
         raise InputError(unknown)
-    if _TUNABLEOP.search(text[: 2**16]):
-        raise Declined(f"{path} is TunableOp's: to us it {PLAN_ADVICE}")
+    if is_tunableop(text[: 2**16]):
+        return tunableop.read(path, text, target)
     if path.suffix.lower() not in _TABLES and "tuned" not in path.name.lower() and "gfx" not in text[:4096].lower():
         raise InputError(unknown)
     return aiter_csv.read(path, text, target)

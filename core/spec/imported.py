@@ -12,6 +12,7 @@ from kernelpick.core.values import Value
 Rule = Literal["exact", "padded", "batched", "power_of_two", "nearest", "bounds", "thirds"]
 ANY_ACTIVATION = "any"
 NO_BLOCKS = "none"
+TUNABLEOP = "tunableop.gemm"
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,12 @@ _BF16 = [
     Field("scaleAB", False),
     Field("bpreshuffle", False),
 ]
+_TUNABLEOP = [
+    Field("operator", None, ["GemmTunableOp_BFloat16_TN"]),
+    *_sizes("n", "k"),
+    *(Field(name, 0, minimum=0) for name in ("batch", "weight_padding", "x_padding", "out_padding")),
+    Field("scaling", "none", ["none"]),
+]
 
 OPS = {
     op.name: op
@@ -147,5 +154,6 @@ OPS = {
             by_triton=True,
         ),
         ImportedOp("sglang.gemm", "SGLang's dense GEMM files.", _DENSE, "nearest"),
+        ImportedOp(TUNABLEOP, "TunableOp's results. A signature's sizes are n, tokens and k.", _TUNABLEOP, "exact"),
     )
 }

@@ -14,10 +14,11 @@ from kernelpick.core.spec import imported
 from kernelpick.core.spec.fields import check_fields
 from kernelpick.core.spec.rules import parse_rule
 from kernelpick.core.values import Value, Values
+from kernelpick.engines.tunableop import fields as tunableop
 from kernelpick.engines.vllm.triton_moe import fields as vllm
 from kernelpick.tuner.campaign.limits import MAX_BYTES, MAX_NAME, MAX_NODES, MAX_SIZES, MAX_WORKLOADS
 
-_SECONDS_PER_SIZE = {None: 3, "vllm": 10, "aiter": 30}
+_SECONDS_PER_SIZE = {None: 3, "vllm": 10, "aiter": 30, "tunableop": 3}
 _MAX_MINUTES = 24 * 60
 
 
@@ -49,6 +50,7 @@ class Draft:
         self._engine = engine
         self._ops = {name: (spec.fields, spec.requires) for name, spec in shipped().ops.items()}
         self._ops[vllm.NAME] = (vllm.FIELDS, vllm.REQUIRES)
+        self._ops[tunableop.NAME] = (tunableop.FIELDS, "True")
         if engine == "aiter":
             tables = {name: op for name, op in imported.OPS.items() if name.startswith("aiter.")}
             self._ops |= {f"{name}_kernels": (op.fields, "True") for name, op in tables.items()}
@@ -60,6 +62,11 @@ class Draft:
         """One spelling for the call's family. Raises `InputError` for one that the op does not take."""
         if self._engine == "vllm" and call.op != vllm.NAME:
             raise InputError("vLLM reads no winners for these. To call kernelpick's own ops, plan without --engine")
+        if self._engine == "tunableop" and call.op != tunableop.NAME:
+            raise InputError(
+                "TunableOp needs a row for each exact call. Plan the tunableop_untuned0.csv that the engine writes "
+                "with PYTORCH_TUNABLEOP_ENABLED=1, PYTORCH_TUNABLEOP_TUNING=0 and PYTORCH_TUNABLEOP_RECORD_UNTUNED=1"
+            )
         fields, requires = self._ops[call.op]
         try:
             family = check_fields(call.op, fields, call.shape)

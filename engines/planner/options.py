@@ -11,7 +11,7 @@ from kernelpick.core.hardware.target import Target
 DECODE_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 TOKENS = (*DECODE_TOKENS, 1024, 2048, 4096, 8192)
 MAX_TOKENS = 65536
-ENGINES = ("vllm", "aiter")
+ENGINES = ("vllm", "aiter", "tunableop")
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 
 

@@ -87,7 +87,7 @@ def test_a_bad_row_is_rejected_alone(tmp_path, line, reason):
         (GEMM_FILE, CLEAN.replace("tile_1", '"tile_1'), "line 2: a quotation mark is not closed"),
         (GEMM_FILE, "M,N,K\n1,2,3", "kernelpick plan FILE"),
         ("a8w8_untuned_gemm.csv", "M,N,K\n1,2,3", "kernelpick plan FILE"),
-        ("tunableop_results0.csv", "Validator,PT_VERSION,2.11.0", "kernelpick plan FILE"),
+        ("tunableop_untuned0.csv", "GemmTunableOp_Half_TN,tn_8_8_8", "kernelpick plan FILE"),
         (VLLM_FILE, '{"1": {"num_warps": 4}, "1": {"num_warps": 8}}', "the key '1' twice"),
         (VLLM_FILE, '{"1": {"num_warps": "4"}}', "remove its quotation marks"),
         (VLLM_FILE, '{"1": null}', "must be an object"),

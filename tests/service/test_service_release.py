@@ -132,7 +132,7 @@ def test_exports_are_the_same_from_the_server_as_from_the_database(api, tmp_path
         assert (tmp_path / f"here-{kind}{name}").read_text() == (tmp_path / f"there-{kind}{name}").read_text()
     with tarfile.open(fileobj=io.BytesIO(api.get("/v1/export/aiter?target=mi355x").content)) as archive:
         assert archive.extractfile(GEMM_FILE).read() == (tmp_path / "here-aiter" / GEMM_FILE).read_bytes()
-    assert "Valid: aiter, aiter-untuned, bundle, sglang, snapshot, vllm" in api.get("/v1/export/ater").text
+    assert "Valid: aiter, aiter-untuned, bundle, sglang, snapshot, tunableop, vllm" in api.get("/v1/export/ater").text
 
     with mock_server(snapshot()) as other:
         other.misbehave = lambda request: request.reply(200, b'{"files": {"../x": ""}, "notes": []}')
