@@ -40,8 +40,9 @@ def screen(
     from kernelpick.tuner.family.peers import installed_only
     from kernelpick.tuner.workflows import screening
 
-    gpu, campaign = parse_target(target), read_campaign(campaign_file, budget)
-    with screening.screener(gpu, modules or (), campaign.timeout_s) as tools:
+    gpu = parse_target(target)
+    campaign, modules = read_campaign(campaign_file, budget, modules)
+    with screening.screener(gpu, modules, campaign.timeout_s) as tools:
         plans = [installed_only(plan, plan.spec, gpu) for plan in plan_families(campaign, tools.ops, gpu)]
         first = plans[0]
         one, tokens = first.spec.default(first.shape(first.sizes[0]), gpu), first.sizes[0]

@@ -8,6 +8,7 @@ import json
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -30,13 +31,14 @@ from kernelpick.cli.tune_report import exit_on_problems, print_report
 from kernelpick.core.errors import InputError
 from kernelpick.core.snapshot.channels import parse_channel
 from kernelpick.core.usage.counts import MAX_TOKENS
+from kernelpick.core.usage.recordings import is_recording
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
     from kernelpick.tuner.campaign.definition import Campaign
     from kernelpick.tuner.workflows.traffic import Round
 
-_CAMPAIGN_HELP = "A YAML file, or the name of a shipped campaign such as quickstart."
+_CAMPAIGN_HELP = "A YAML file, a recording's folder, or the name of a shipped campaign such as quickstart."
 CampaignFile = Annotated[str, typer.Argument(metavar="CAMPAIGN", help=_CAMPAIGN_HELP)]
 Budget = Annotated[str | None, typer.Option(help="As in 90s or 5m, in place of the campaign's.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the work ahead, and do none of it.")]
@@ -65,11 +67,28 @@ def _destination(db: str | None, channel: str | None, server: str | None) -> dic
     return {"channel": parse_channel(channel), "server": server}
 
 
-def read_campaign(file: str, budget: str | None) -> Campaign:
+def read_campaign(file: str, budget: str | None, modules: Sequence[str] | None) -> tuple[Campaign, list[str]]:
+    """Also gives where its ops come from."""
     from kernelpick.tuner.campaign.definition import Campaign
 
-    campaign = Campaign.from_file(file)
-    return campaign if budget is None else campaign.model_copy(update={"budget": seconds(budget)})
+    changes, modules = {} if budget is None else {"budget": seconds(budget)}, list(modules or ())
+    if is_recording(file):
+        return _recorded(Path(file), modules).model_copy(update=changes), [*modules, file]
+    return Campaign.from_file(file).model_copy(update=changes), modules
+
+
+def _recorded(folder: Path, modules: Sequence[str]) -> Campaign:
+    from kernelpick.engines.launches.campaign import recorded_workloads
+    from kernelpick.tuner.campaign.definition import Campaign
+    from kernelpick.tuner.campaign.limits import MAX_NAME
+
+    workloads, notes = recorded_workloads(folder, modules)
+    if not workloads:
+        causes = "".join(f"\n  {name}: {why}" for name, why in list(notes.items())[:_MAX_LISTED])
+        raise InputError(f"{folder} has no launch to tune{':' * bool(notes)}{causes}")
+    for name, why in notes.items():
+        note(f"{name}: {why}")
+    return Campaign(name=folder.absolute().name[:MAX_NAME] or "recording", workloads=workloads)
 
 
 @contextlib.contextmanager
@@ -148,12 +167,13 @@ def tune(
         exit_on_problems(result.report)
         return
 
-    campaign = read_campaign(campaign_file, budget)
+    campaign, modules = read_campaign(campaign_file, budget, modules)
+    where["modules"] = modules
     with tuning_progress(ray) as progress:
         from kernelpick.tuner.workflows import preview, tuning
 
         if dry_run:
-            work = preview.preview(campaign, database(db), modules or (), devices, retry_failed, ray, channel, server)
+            work = preview.preview(campaign, database(db), modules, devices, retry_failed, ray, channel, server)
         else:
             report = tuning.tune(campaign, db, retry_failed=retry_failed, progress=progress, **where)
     if dry_run:

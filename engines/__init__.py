@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kernelpick.engines.decorator.serving import autotune
     from kernelpick.engines.decorator.tuning import tunable
+    from kernelpick.engines.launches.overrides import override
+    from kernelpick.engines.launches.tiles import Tiles
 
-__all__ = ["autotune", "tunable"]
+__all__ = ["Tiles", "autotune", "override", "tunable"]
 
 # Imported on first use, since they need torch and the base install has none.
-_MODULES = {"autotune": "decorator.serving", "tunable": "decorator.tuning"}
+_MODULES = {"Tiles": "launches.tiles", "autotune": "decorator.serving", "override": "launches.overrides", "tunable": "decorator.tuning"}
 
 
 def __getattr__(name: str) -> Any:

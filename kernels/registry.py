@@ -39,6 +39,9 @@ def find_ops(modules: Sequence[str] = ()) -> dict[str, Op]:
     found = builtin_ops()
     recordings = [Path(name) for name in modules if is_recording(name)]
     modules = [name for name in modules if not is_recording(name)]
+    if recordings:  # First, since the reader prepares for the modules' import.
+        (reader,) = importlib.metadata.entry_points(group="kernelpick.recordings")
+        found |= reader.load()(recordings, modules)
     installed = [entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
     for name in (*installed, *modules):
         module = load_module(name)
@@ -51,9 +54,6 @@ def find_ops(modules: Sequence[str] = ()) -> dict[str, Op]:
         for op in defined:
             if found.setdefault(op.name, op) is not op:
                 raise InputError(f"{name} defines the op {op.name!r}, which exists already; choose another name")
-    if recordings:
-        (reader,) = importlib.metadata.entry_points(group="kernelpick.recordings")
-        found |= reader.load()(recordings, modules)
     return found
 
 

@@ -223,7 +223,8 @@ def _choose(snapshot: Snapshot, offer: _Offer, spec: OpSpec, target: Target, sha
         reason = f"the nearest tuned bucket is {spell(bucket)}; this is its winner for {winner.span}"
     elif offer.distance > 1:
         reason = f"tokens={tokens} is outside the tuned sizes; this is the winner for {winner.span}"
-    elif tokens in winner.latency_us and all(shape[name] == end for name, end in bucket.items()):
+    # A recorded launch was timed somewhere in its bucket, and any other op at the bucket's end.
+    elif tokens in winner.latency_us and all(shape[name] == end and not spec.launch for name, end in bucket.items()):
         match, reason = "exact", f"the winner for this shape on {subject.target}"
     else:
         match, reason = "range", f"the winner for {winner.span} on {subject.target}"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kernelpick.core.errors import InputError
+from kernelpick.core.errors import InputError, KernelpickError
 from kernelpick.core.spec.op import CONTRACT_MARK, Default, VariantSpec
 from kernelpick.core.values import Values, content_hash
 from kernelpick.engines.decorator.shapes import shape_of
@@ -18,6 +18,9 @@ from kernelpick.kernels.authoring.source import kernel_source_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Grid = tuple[int, ...]
+# CUDA's. HIP allows more on the later axes, but a config must not depend on that.
+_MAX_GRID = (2**31 - 1, 65535, 65535)
 # Ends the name of the variant that is the default where configs are pruned.
 FIRST = ".first_unpruned"
 
@@ -29,10 +32,31 @@ def layers(kernel: Any) -> Iterator[Any]:
         yield (kernel := kernel.fn)
 
 
+class GridTooLarge(KernelpickError):
+    pass
+
+
+def grid_of(kernel: Any, grid: Any, named: Kwargs) -> Grid:
+    """With three axes. A function gets `named`, to which the heuristics of `kernel` add their values."""
+    if callable(grid):
+        for layer in layers(kernel):
+            for name, rule in getattr(layer, "values", {}).items():
+                named[name] = rule(named)
+        grid = grid(named)
+    return (*map(int, grid), 1, 1)[:3]
+
+
+def check_grid(grid: Grid) -> Grid:
+    if grid[0] > _MAX_GRID[0] or grid[1] > _MAX_GRID[1] or grid[2] > _MAX_GRID[2]:
+        raise GridTooLarge(f"the grid {grid} is beyond the limit of {_MAX_GRID}")
+    return grid
+
+
 def will_not_launch(error: Exception) -> bool:
-    """Whether Triton gave up before it ran anything, so that another config may be tried on the same tensors."""
+    """Whether nothing was run, so that another config may be tried on the same tensors."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    return bool(kinds & {"OutOfResources", "CompilationError", "PTXASError"}) or "PassManager::run" in str(error)
+    refusals = {"OutOfResources", "CompilationError", "PTXASError", "GridTooLarge"}
+    return bool(kinds & refusals) or "PassManager::run" in str(error)
 
 
 @dataclass(frozen=True, eq=False)

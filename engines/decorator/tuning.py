@@ -18,32 +18,12 @@ from kernelpick.engines.decorator.capture import Launch, find_launch, is_meta, s
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers
 from kernelpick.engines.decorator.serving import TunedKernel
 from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, is_size, parse_dtypes, plain
+from kernelpick.engines.decorator.tolerances import usual_tolerance
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.op import Shape
 from kernelpick.kernels.authoring.source import source_of
 from kernelpick.kernels.authoring.tensors import bits
 
-_FP8_STEPS = {
-    torch.float8_e4m3fn: 2**-3,
-    torch.float8_e4m3fnuz: 2**-3,
-    torch.float8_e5m2: 2**-2,
-    torch.float8_e5m2fnuz: 2**-2,
-}
-
-
-class _Usual(Tolerance):
-    def suited_to(self, dtype: torch.dtype) -> Tolerance:
-        """An FP8 output may round to the neighbouring value, and rounding alone is a fifth of a step on average."""
-        step = _FP8_STEPS.get(dtype)
-        return Tolerance(1.25 * step, 0.4 * step, torch.finfo(dtype).smallest_normal) if step else self
-
-
-# By the coarsest of these among the tensors: a few roundings at worst, and about two on average. FP8 matrix units
-# keep fewer bits than fp32 while they add.
-_TOLERANCES = dict.fromkeys([torch.bfloat16, *_FP8_STEPS], _Usual(2**-5, 2**-7)) | {
-    torch.float16: _Usual(2**-8, 2**-10)
-}
-_FINE = _Usual(1e-4, 1e-5)
 # Among an op's arguments, the first. No parameter of a kernel can have this name.
 _LAUNCH = "the launch"
 
@@ -187,8 +167,7 @@ class _Subject:
     def tolerance(self, shape: Shape) -> Tolerance | Mapping[str, Tolerance]:
         if isinstance(self.given_tolerance, Tolerance):
             return self.given_tolerance
-        dtypes = parse_dtypes(shape[DTYPES])
-        usual = next((tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in dtypes), _FINE)
+        usual = usual_tolerance(parse_dtypes(shape[DTYPES]))
         return defaultdict(lambda: usual, self.given_tolerance or {})
 
 
@@ -240,7 +219,7 @@ def tunable(
     if tuned is None:
         raise InputError(f"tunable needs a kernel that has kernelpick.engines.autotune, got {show(kernel)}")
     definition = tuned.definition
-    for bound in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance or _FINE]:
+    for bound in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance or usual_tolerance(())]:
         if not isinstance(bound, Tolerance):
             raise InputError(f"{definition.name}: tolerance must be a Tolerance(worst, rms), got {show(bound)}")
     for name in (*scratch, *(cold or ()), *(tolerance if isinstance(tolerance, Mapping) else ())):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelpick.core.errors import InputError, KernelpickError
+from kernelpick.core.usage.recordings import is_recording
 from kernelpick.tuner.executors.builder import MAX_WORKERS, Builder
 from kernelpick.tuner.executors.connection import connected
 from kernelpick.tuner.executors.local import compile_cores
@@ -59,7 +60,7 @@ def cluster_workers(
         raise InputError(f"with --ray, --devices takes all or cpu, since Ray assigns the GPUs; got {','.join(choices)}")
     driver = stack.enter_context(connected(address))
     # Only the names travel. An actor's working folder is not this one, so paths are made absolute.
-    modules = [str(Path(name).absolute()) if name.endswith(".py") else name for name in modules]
+    modules = [str(Path(name).absolute()) if name.endswith(".py") or is_recording(name) else name for name in modules]
     losses: list[str] = []
 
     def start(seat: Seat) -> Worker | None:

@@ -28,6 +28,8 @@ def timing_of(plan: FamilyPlan, machine: Machine, served: Snapshot) -> str:
     variants = plan.spec.variants.values()
     if machine.interpreted and any(v.compiles and parse_rule(v.supports).may_hold(scope) for v in variants):
         return INTERPRETED
+    if plan.spec.launch:  # Another recording has other contents at the same shape.
+        return f"{machine.timing}, recording {plan.spec.launch['recording']}"
     if not parts:
         return machine.timing
     own = [p for p in served.promotions if p.subject.op in parts and p.subject.target.arch == machine.target.arch]

@@ -1,0 +1,1 @@
+"""Goes first on the path of a program that is recorded."""
