@@ -39,7 +39,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and
 Modules = Annotated[
     list[str] | None,
     typer.Option(
-        "--module", help="An import name or a .py file with more ops, or with a recording's kernels. May be repeated.", show_default=False
+        "--module",
+        help="An import name or a .py file with more ops, or with a recording's kernels. May be repeated.",
+        show_default=False,
     ),
 ]
 Devices = Annotated[

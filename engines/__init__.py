@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 __all__ = ["Tiles", "autotune", "override", "tunable"]
 
 # Imported on first use, since they need torch and the base install has none.
-_MODULES = {"Tiles": "launches.tiles", "autotune": "decorator.serving", "override": "launches.overrides", "tunable": "decorator.tuning"}
+_MODULES = {
+    "Tiles": "launches.tiles",
+    "autotune": "decorator.serving",
+    "override": "launches.overrides",
+    "tunable": "decorator.tuning",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -61,7 +61,9 @@ class Buffer:
         views = [view for view in self.views if all(view.size)]
         drawn = sorted((view for view in views if not view.blob), key=lambda view: -math.prod(view.stored_size))
         length = min(self.nbytes, _PERIOD)
-        pattern = _drawn(drawn[0], [length // drawn[0].itemsize], generator, tame) if drawn else torch.zeros(length // 4)
+        pattern = (
+            _drawn(drawn[0], [length // drawn[0].itemsize], generator, tame) if drawn else torch.zeros(length // 4)
+        )
         self._pattern = bits(pattern).view(torch.int64).to(self._device)
         self._overlays = []
         for view in drawn[1:]:
@@ -72,7 +74,9 @@ class Buffer:
                 self._overlays.append((view, bits(_drawn(view, size, generator, tame)).to(self._device)))
         for view in (view for view in views if view.blob):
             values = torch.frombuffer(bytearray(recording.contents(view)), dtype=torch.uint8).clone()
-            self._overlays.append((view, bits(values.view(dtype_named(view.dtype))).view(view.stored_size).to(self._device)))
+            self._overlays.append(
+                (view, bits(values.view(dtype_named(view.dtype))).view(view.stored_size).to(self._device))
+            )
 
     def fill(self, memory: torch.Tensor) -> None:
         """It may run inside a graph's capture."""
@@ -89,8 +93,8 @@ def _drawn(view: View, size: Sequence[int], generator: torch.Generator, tame: bo
     if dtype == FP4:
         return torch.randint(256, size, generator=generator, dtype=torch.uint8)
     if not dtype.is_floating_point:
-        low, high = sorted(map(int, view.spread[2:])) if view.spread else (0, 0)
-        return torch.randint(low, high + 1, size, generator=generator).to(dtype)
+        least, most = sorted(map(int, view.spread[2:])) if view.spread else (0, 0)
+        return torch.randint(least, most + 1, size, generator=generator).to(dtype)
     mean, deviation, low, high = view.spread or (0.0, 1.0, -4.0, 4.0)
     values = (torch.randn(size, generator=generator) * deviation + mean).clamp_(low, high)
     if tame:

@@ -30,12 +30,14 @@ class Capture:
 
     @property
     def can_read(self) -> bool:
-        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def _view(self, tensor: torch.Tensor) -> dict[str, Any]:
         storage = tensor.untyped_storage()
         start = storage.data_ptr() - storage.data_ptr() % _ALIGNMENT
-        place, _ = self._storages.setdefault(start, (len(self._storages), storage.data_ptr() + storage.nbytes() - start))
+        place, _ = self._storages.setdefault(
+            start, (len(self._storages), storage.data_ptr() + storage.nbytes() - start)
+        )
         return {
             "kind": "tensor", "buffer": place, "offset": tensor.data_ptr() - start if tensor.numel() else 0,
             "dtype": dtype_name(tensor.dtype), "size": list(tensor.shape), "stride": list(tensor.stride()),

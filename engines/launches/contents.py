@@ -15,7 +15,7 @@ from kernelpick.kernels.authoring.tensors import FP4, bits, stored
 # Only an argument's name tells token ids from an index, so one that says neither is not kept.
 _TEXT = re.compile(r"tok|input_id|prompt|label|target|vocab|sampled|draft|word|^(y|ids?)(_ptr)?$")
 _ABOUT_TEXT = re.compile(
-    r"(^|_)(num|n|cu|sorted)_|(tok|token|tokens|prompt|prefill)_?(ind|idx|len|offs|count|chunk|pos|to_|start)"
+    r"(^|_)(num|n|cu)_|sorted_token|req_to_|block_idx|(tok|token|tokens|prompt)_?(ind|idx|len|offs|count|chunk|pos|to_)"
 )
 _INDEX = re.compile(
     r"ind(ex|ic|ptr)|idx|off(set|s)|table|len|start|end|loc|slot|pos|count|cnt|cumsum|(^|_)(cu|num|n)_|expert|topk"
@@ -28,7 +28,7 @@ _SAMPLE = 1 << 16
 
 def refuse_an_address(name: str, value: object) -> None:
     if isinstance(value, int) and int(value) in _ADDRESSES and value % 16 == 0:
-        raise LeftAloneError(f"{name} seems to be an address, which would mean nothing in a replay")
+        raise LeftAloneError(f"`{name}` seems to be an address, which would mean nothing in a replay")
 
 
 def contents_of(name: str, tensor: torch.Tensor, keep: Collection[str], save: Callable[[bytes], str]) -> dict[str, Any]:
@@ -50,18 +50,18 @@ def _unnamed(name: str, tensor: torch.Tensor) -> dict[str, Any]:
     if tensor.dtype == torch.int32 and _sample(tensor).abs().median() > 1 << 24:  # Packed weights.
         return _spread(tensor)
     if bits(tensor).any():
-        raise LeftAloneError(f"{name} may be an index, or token ids. If it may be stored, record with --keep {name}")
+        raise LeftAloneError(f"`{name}` may be an index, or token ids. If it may be stored, record with --keep {name}")
     return {}
 
 
 def _whole(name: str, tensor: torch.Tensor, save: Callable[[bytes], str]) -> dict[str, Any]:
     if tensor.nbytes > MAX_TENSOR_BYTES:
-        raise LeftAloneError(f"{name} would have to be kept, and is over {MAX_TENSOR_BYTES >> 20} MiB")
+        raise LeftAloneError(f"`{name}` would have to be kept, and is over {MAX_TENSOR_BYTES >> 20} MiB")
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1)
     if values.element_size() == 8 and not values.is_floating_point():
         numbers = values.view(torch.int64)
         if 8 * ((numbers >= _ADDRESSES.start) & (numbers < _ADDRESSES.stop)).sum() > numbers.count_nonzero():
-            raise LeftAloneError(f"{name} seems to hold addresses, which would mean nothing in a replay")
+            raise LeftAloneError(f"`{name}` seems to hold addresses, which would mean nothing in a replay")
     return {"blob": save(values.view(torch.uint8).numpy().tobytes())}
 
 

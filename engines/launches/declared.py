@@ -43,7 +43,7 @@ def completed(kernel: TritonKernel, tiles: Tiles | None, named: Kwargs) -> Tiles
     numbers = [name for name, value in named.items() if _is_size(value) and not isinstance(value, bool)]
     sizes = tiles.sizes or {"tokens": next((name for name in TOKEN_NAMES if name in numbers), " * ".join(AXES))}
     usual = [*(kernel.tuner.keys if kernel.tuner else ()), *(name for name in _WIDTHS if name in numbers)]
-    keys = [name for name in dict.fromkeys(tiles.keys or usual) if name in named and name not in sizes.values()]
+    keys = tiles.keys or [name for name in dict.fromkeys(usual) if name in named and name not in sizes.values()]
     return dataclasses.replace(tiles, sizes=sizes, keys=[name for name in keys if name not in tiles.space])
 
 
@@ -61,7 +61,10 @@ class Declared:
         options |= _AMD_SPACE
         spaces = {STOCK: ({}, "True"), AGAINST_STOCK: (options | kernel.own_tiles.params, kernel.own_tiles.rule)}
         if tiles.space:
-            space, limits = options | {name: Param(list(v)) for name, v in tiles.space.items()}, parse_rule(tiles.limits)
+            space, limits = (
+                options | {name: Param(list(v)) for name, v in tiles.space.items()},
+                parse_rule(tiles.limits),
+            )
             for name in limits.names.difference(names, space):
                 limits, _ = limits.partition(name)  # The rest waits for a launch.
             spaces[RETILED] = space, limits.text
@@ -80,7 +83,7 @@ class Declared:
         """What the declaration's rules may name, of the stock launch."""
         scope: Kwargs = dict(zip(AXES, grid, strict=True))
         for name, (argument, dimension) in self.origins.items():
-            value = named.get(argument)
+            value: Any = named.get(argument)
             sizes = getattr(value, "shape", ())
             if dimension is None:
                 scope[name] = value.value if type(value).__name__ == "constexpr" else value
@@ -97,7 +100,7 @@ class Declared:
         scope = self.scope(named, grid)
         traits = {name: encode(value) if self.counts(name) else trait(value) for name, value in named.items()}
         signature = int(content_hash({name: own for name, own in traits.items() if own is not None})[:10], 16)
-        keys = {free_name(name): int(scope[name]) if _is_size(scope[name]) else 0 for name in self.tiles.keys}
+        keys = {free_name(name): int(scope[name]) if _is_size(scope.get(name)) else 0 for name in self.tiles.keys}
         sizes = {name: _worked_out(rule, scope) for name, rule in self.tiles.sizes.items()}
         return Values(keys | sizes | {SIGNATURE: signature})
 

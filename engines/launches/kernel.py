@@ -78,7 +78,8 @@ class TritonKernel:
         function = list(layers(layer))[-1]
         for attribute in (function.__qualname__, *vars(module)) if module else ():
             assert module
-            if any(each is layer for each in _wrapped(held := _held(module, attribute))) and _launched(held) is layer:
+            held = _held(module, attribute)
+            if any(each is layer for each in _wrapped(held)) and _launched(held) is layer:
                 return cls(module, attribute)
         raise LeftAloneError("it has no name at the top level of its module, so a replay could not find it")
 
@@ -134,7 +135,7 @@ class TritonKernel:
         own = self.own_tiles.configs.get(Values({name: values.get(name) for name in self.own_tiles.params}))
         return tiles_name(own) if own else "none"
 
-    def config(self, name: str, values: Mapping[str, Any]) -> Any:
+    def config(self, name: str, values: Mapping[Any, Any]) -> Any:
         """Those tiles with the options among `values`, as the autotuner would have them. None if it does not."""
         if (tiles := self._by_name.get(name)) is None:
             return None

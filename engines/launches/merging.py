@@ -27,7 +27,9 @@ def prepare(folder: Path, keep: Sequence[str] = ()) -> dict[str, str]:
         for name in (limits.PARTS, limits.TENSORS):
             (folder / name).mkdir()
     except OSError as error:
-        raise InputError(f"cannot record into {folder}: {error.strerror}. Name a folder that you can write to") from None
+        raise InputError(
+            f"cannot record into {folder}: {error.strerror}. Name a folder that you can write to"
+        ) from None
     return {FOLDER: str(folder.absolute()), KEEP: ",".join(keep)}
 
 

@@ -128,7 +128,7 @@ def survey(folders: Sequence[Path], names: Sequence[str]) -> Survey:
             kernel = _imported(group[0][1], modules)
             declared = Declared(kernel, completed(kernel, tiles, _without_values(launches[0][1])))
             found.kernels[name] = Replays(declared, launches)
-        except Exception as error:  # noqa: BLE001 - the package's own code, on arguments from a file.
+        except Exception as error:  # The package's own code, on arguments from a file.
             if isinstance(error, InputError) and tiles in own:
                 raise
             cause = error if isinstance(error, KernelpickError) else f"{type(error).__name__}: {error}"

@@ -13,7 +13,6 @@ import torch
 from kernelpick.core.errors import KernelpickError
 from kernelpick.core.spec.checks import STOCK
 from kernelpick.core.spec.fields import family_of
-from kernelpick.core.usage.counts import is_hit
 from kernelpick.core.values import Candidate, Values
 from kernelpick.engines.decorator.definition import Args, Grid, Kwargs, check_grid, will_not_launch
 from kernelpick.engines.launches.arguments import trait
@@ -21,18 +20,19 @@ from kernelpick.engines.launches.declared import SIGNATURE, Declared
 from kernelpick.engines.launches.kernel import tiles_name
 from kernelpick.kernels.authoring.launch import current_device, triton
 from kernelpick.kernels.runtime import dispatch, hardware
-from kernelpick.resolver.tally import Counter
 
 
 class _Decision(NamedTuple):
     """Without a `candidate` the stock launch runs. An autotuned kernel's has a `config`, and no other change."""
 
-    counter: Counter
     candidate: Candidate | None = None
     by_name: Kwargs = {}  # noqa: RUF012 - never altered.
     by_place: Sequence[tuple[int, Any]] = ()
     grid: Grid = ()
     config: Any = None
+
+
+_STOCK = _Decision()
 
 
 class _Form(NamedTuple):
@@ -78,7 +78,6 @@ class Override:
         except Exception as error:  # noqa: BLE001 - if it is the launch that is wrong, Triton says so.
             self._warn(f"{type(error).__name__}: {error}")
             return run(layer, *args, grid=given, warmup=False, **kwargs)
-        decision.counter.n += 1
         if decision.candidate:
             try:
                 if decision.config:
@@ -92,7 +91,7 @@ class Override:
                 self._warn(f"{decision.candidate} will not launch here ({type(error).__name__})")
                 if not isinstance(error, KernelpickError):  # Triton would compile it again at each size.
                     self._failed.add((family_of(self._shape(grid, args, kwargs)), decision.candidate))
-                form.decisions[key] = _Decision(decision.counter)
+                form.decisions[key] = _STOCK
         return run(layer, *args, grid=given if kernel.tuner else grid, warmup=False, **kwargs)
 
     def _form(self, form: Args, values: Args) -> _Form:
@@ -118,38 +117,41 @@ class Override:
         return self._declared.shape(named, self._kernel.grid(grid, dict(named)))
 
     def _decide(self, grid: Any, args: Args, kwargs: Kwargs) -> _Decision:
-        dispatcher, self._made = dispatch.current(), self._made + 1
+        self._made += 1
         if self._made >= dispatch.MAX_CACHED:
-            dispatcher.start_afresh()
-        embedding, target = dispatcher.embedding(), hardware.target_of(self._device())
+            self._epoch = None
+        embedding, target = dispatch.current().embedding(), hardware.target_of(self._device())
         snapshot, shape = embedding.snapshot, self._shape(grid, args, kwargs)
         spec = snapshot.ops.get(self._kernel.op)
         # An update may have dropped the op, or described it under another source or declaration.
         if spec is None or not spec.is_current(STOCK, self._declared.source):
-            return _Decision(Counter())
-        question, choice = embedding.ask(snapshot, spec, target, hardware.toolchain_for(target), spec.shape(shape))
-        counter, candidate = embedding.counter(question, is_hit(choice)), Candidate(choice.variant, Values(choice.config))
+            return _STOCK
+        # It is not counted: a miss can be tuned only from a recording.
+        _, choice = embedding.ask(snapshot, spec, target, hardware.toolchain_for(target), spec.shape(shape))
+        candidate = Candidate(choice.variant, Values(choice.config))
         if choice.variant != STOCK and (family_of(shape), candidate) not in self._failed:
             try:
-                decision = self._changing(counter, candidate, grid, args, kwargs)
+                decision = self._changing(candidate, grid, args, kwargs)
             except KernelpickError as error:
                 self._warn(f"{candidate} does not suit a launch: {error}")
             else:
                 self.served.add(shape["tokens"])
                 return decision
-        return _Decision(counter)
+        return _STOCK
 
-    def _changing(self, counter: Counter, candidate: Candidate, grid: Any, args: Args, kwargs: Kwargs) -> _Decision:
+    def _changing(self, candidate: Candidate, grid: Any, args: Args, kwargs: Kwargs) -> _Decision:
         kernel = self._kernel
         if kernel.tuner:
             tiles, allowed = kernel.tiles_in(candidate.config), kernel.tuner.allowed(args, kwargs)
             if tiles not in map(tiles_name, allowed):
                 raise KernelpickError("its autotuner does not offer those tiles")
-            return _Decision(counter, candidate, config=kernel.config(tiles, candidate.config))
+            return _Decision(candidate, config=kernel.config(tiles, candidate.config))
         named = kernel.named(args, kwargs)
         changes, grid = self._declared.changes(candidate, named, kernel.grid(grid, dict(named)))
-        by_place = [(at, changes.pop(name)) for at, name in enumerate(kernel.parameters[: len(args)]) if name in changes]
-        return _Decision(counter, candidate, changes, by_place, grid)
+        by_place = [
+            (at, changes.pop(name)) for at, name in enumerate(kernel.parameters[: len(args)]) if name in changes
+        ]
+        return _Decision(candidate, changes, by_place, grid)
 
     def warm_up(self, run: Callable[..., Any], layer: Any, grid: Any, args: Args, kwargs: Kwargs) -> Any:
         """Compiles the family's winners too, whatever their sizes, since a warm-up's tensors may be placeholders."""

@@ -51,7 +51,7 @@ class _Recorder:
             with self._guarded(seen):
                 slot, entry = self._place(seen, args, kwargs) if seen.kernel else (slot, None)
             self._journal.counts[slot] += 1
-        return entry and functools.partial(self._after, seen, slot, entry)
+        return functools.partial(self._after, seen, slot, entry) if entry else None
 
     def _meet(self, layer: Any) -> _Seen | None:
         from kernelpick.engines.decorator.definition import layers

@@ -31,7 +31,7 @@ class Tiles:
         derived: The rules of other constants that follow from them.
         limits: The rule for which values are legal. One that names only `space` and `keys` saves compiling.
         sizes: The rules of the sizes that vary. Winners cover ranges of `tokens`, and buckets of any other.
-        keys: The arguments that make another family, besides the constants and dtypes.
+        keys: The arguments, or sizes of tensors, that make another family, besides the constants and dtypes.
         ignored: The constants that do not, such as a cache's capacity.
     """
 
@@ -82,8 +82,9 @@ class Tiles:
     def check_against(self, parameters: Sequence[str], others: Sequence[str]) -> None:
         """`others` are the further names that its limits may use."""
         known = [*parameters, *AXES, *others]
-        strange = {*self.space, *self.derived, *self.keys, *self.ignored}.difference(parameters)
-        if strange := strange or self.names.difference(self.origins(parameters), known):
+        strange = {*self.space, *self.derived, *self.ignored}.difference(parameters)
+        strange |= set(self.keys).difference(origins := self.origins(parameters))
+        if strange := strange or set(self.names).difference(origins, known):
             raise InputError(f"the tiles of {self.kernel}: {unknown('name', min(strange), known)}")
 
     def to_dict(self) -> dict[str, Any]:
