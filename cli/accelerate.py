@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -25,14 +27,26 @@ from kernelpick.cli.common import (
 )
 from kernelpick.cli.tune import seconds, tuning_progress
 from kernelpick.cli.tune_report import note_unfinished
-from kernelpick.core.errors import InputError
+from kernelpick.core.errors import InputError, KernelpickError
 from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
 from kernelpick.engines.comparison import verdict
+from kernelpick.engines.launches import merging
 
 if TYPE_CHECKING:
+    from kernelpick.tuner.campaign.definition import Workload
     from kernelpick.tuner.promotion.report import TuneReport
 
 _RESUMES = "interrupted. What was tuned is saved; the same command resumes"
+# Of the budget. The engine's own Triton kernels get the rest, and what the layers leave.
+_LAYERS_SHARE = 2 / 3
+
+
+class _Work(NamedTuple):
+    """`modules` are where the ops of the recorded `launches` come from."""
+
+    layers: list[dict[str, Any]]
+    launches: list[Workload]
+    modules: list[str]
 
 
 def accelerate(
@@ -54,7 +68,7 @@ def accelerate(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Tune a model's layers as its engine builds them, compare with stock, and print the line to serve with."""
+    """Tune a model's layers and its engine's Triton kernels, compare with stock, and print the line to serve with."""
     require("tuner")
     budget_s = seconds(budget)
     _check_ahead(output, devices, db)
@@ -62,11 +76,14 @@ def accelerate(
     from kernelpick.store import Store
 
     folder = compare.log_folder(logs)
+    recording = Path(tempfile.mkdtemp(prefix="recording-", dir=folder))
+    records = {"all", "kernels"} & {kind.strip() for kind in compare.kinds_to_apply().lower().split(",")}
     # A bad database or channel shows before the engine's start.
     with Store(database(db), channel=channel), compare.interruptible(_RESUMES):
-        stock = compare.measure("stock", job, {}, folder)
+        stock = compare.measure("stock", job, {}, folder, merging.prepare(recording) if records else None)
+        launches = _recorded(recording, engine) if records else []
     census = stock.description["census"]
-    if not census["workloads"]:
+    if not census["workloads"] and not launches:
         reasons = "; ".join(dict.fromkeys(layer["why"] for layer in census["left"]))
         if as_json:
             print_json({"cases": [], "taken": [], "left": census["left"], "output": None, "serve": None})
@@ -75,7 +92,8 @@ def accelerate(
         )
         return
 
-    report = _tune(model, census["workloads"], budget_s, output, devices, db, channel)
+    work = _Work(census["workloads"], launches, [engine, str(recording)])
+    report = _tune(model, work, budget_s, output, devices, db, channel)
     write_file(folder / "tuning.json", json.dumps(report.to_dict(), indent=2))
     switches = {"KERNELPICK_APPLY": compare.kinds_to_apply(), "KERNELPICK_SOURCE": str(output.absolute())}
     with compare.interruptible(_RESUMES):
@@ -109,30 +127,49 @@ def _check_ahead(output: Path, devices: str | None, db: str | None) -> None:
         raise InputError(f"cannot write {output}. Name a file in a folder that you can write to")
 
 
+def _recorded(recording: Path, engine: str) -> list[Workload]:
+    """The layers are worth tuning whatever happens here."""
+    from kernelpick.engines.launches.campaign import recorded_workloads
+
+    try:
+        merging.merge(recording)
+        workloads, notes = recorded_workloads(recording, [engine])
+    except (KernelpickError, OSError) as error:
+        note(f"warning: the engine's Triton kernels are not tuned: {error}")
+        return []
+    for name, why in notes.items():
+        note(f"{name.rpartition('.')[2]}: {why}")
+    return workloads
+
+
 def _tune(
-    model: str,
-    workloads: list[dict[str, Any]],
-    budget_s: float,
-    output: Path,
-    devices: str | None,
-    db: str | None,
-    channel: str | None,
+    model: str, work: _Work, budget_s: float, output: Path, devices: str | None, db: str | None, channel: str | None
 ) -> TuneReport:
+    reports: list[TuneReport] = []
     with tuning_progress(ray=None) as progress:
-        from kernelpick.engines.comparison.campaign import campaign_for
+        from kernelpick.engines.comparison.campaign import campaign_for, kernel_campaign
         from kernelpick.store.opening import open_store
         from kernelpick.tuner.campaign.definition import Campaign
         from kernelpick.tuner.executors.opening import open_fleet
         from kernelpick.tuner.workflows.tuning import run_campaign
 
-        note(f"tuning {len(workloads)} families for up to {budget_s:g} s")
-        with (
-            open_fleet((), devices, None, Campaign.model_fields["timeout"].default) as fleet,
-            open_store(database(db), channel) as store,
-        ):
-            campaign = campaign_for(model, workloads, budget_s, fleet.machines[0].ops, fleet.machines[0].target)
-            report = run_campaign(campaign, fleet, store, progress=progress)
+        note(f"tuning {len(work.layers) + len(work.launches)} families for up to {budget_s:g} s")
+        timeout_s = Campaign.model_fields["timeout"].default
+        with open_store(database(db), channel) as store:
+            if work.layers:
+                with open_fleet((), devices, None, timeout_s) as fleet:
+                    machine, share = fleet.machines[0], _LAYERS_SHARE if work.launches else 1
+                    campaign = campaign_for(model, work.layers, share * budget_s, machine.ops, machine.target)
+                    reports.append(run_campaign(campaign, fleet, store, progress=progress))
+            if work.launches:
+                left_s = budget_s - min(sum(done.elapsed_s for done in reports), _LAYERS_SHARE * budget_s)
+                with open_fleet(work.modules, devices, None, timeout_s) as fleet:
+                    campaign = kernel_campaign(model, work.launches, left_s)
+                    reports.append(run_campaign(campaign, fleet, store, progress=progress))
             snapshot = store.live_snapshot()
+    families = [family for done in reports for family in done.families]
+    elapsed_s = round(sum(done.elapsed_s for done in reports), 2)
+    report = replace(reports[0], families=families, elapsed_s=elapsed_s, snapshot=reports[-1].snapshot)
     write_file(output, snapshot.to_json())
     note(f"wrote snapshot {snapshot.digest[:12]} to {output}, after {report.elapsed_s:.0f} s of tuning")
     note_unfinished(report)

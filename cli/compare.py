@@ -230,10 +230,12 @@ def interruptible(message: str) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def measure(name: str, job: EngineJob, switches: dict[str, str], folder: Path) -> Measurement:
+def measure(
+    name: str, job: EngineJob, switches: dict[str, str], folder: Path, record: dict[str, str] | None = None
+) -> Measurement:
     note(f"starting the {name} engine, whose log is {folder / name}.log")
     with progress_bar() as show_progress:
-        return run_side(name, job, switches, folder, show_progress)
+        return run_side(name, job, switches, folder, show_progress, record)
 
 
 def publish(

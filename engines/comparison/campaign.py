@@ -25,3 +25,12 @@ def campaign_for(
         weights = [entry["layers"] / tokens**0.5 for tokens in entry["tokens"]]
         workloads.append(Workload(op=entry["op"], shape=shape, tokens=entry["tokens"], weight=weights))
     return Campaign(name=name[-MAX_NAME:], budget=budget_s, workloads=workloads)
+
+
+def kernel_campaign(name: str, recorded: Sequence[Workload], budget_s: float) -> Campaign:
+    """Their weights are launches, and are scaled in the same way."""
+    workloads = [
+        own.model_copy(update={"weight": [n / tokens**0.5 for n, tokens in zip(own.weight, own.tokens, strict=True)]})
+        for own in recorded
+    ]
+    return Campaign(name=f"{name} kernels"[-MAX_NAME:], budget=budget_s, workloads=workloads)

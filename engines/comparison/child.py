@@ -1,4 +1,7 @@
-"""The process that holds one engine: `python -m kernelpick.engines.comparison.child DRIVER JOB MEASUREMENT`."""
+"""The process that holds one engine: `python -m kernelpick.engines.comparison.child DRIVER JOB MEASUREMENT RECORD`.
+
+`RECORD` has the variables under which to record its launches at the end, or none.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +20,10 @@ from kernelpick.core.files import write_whole
 from kernelpick.engines.comparison.engine import Engine
 from kernelpick.engines.comparison.job import EngineJob, Measurement
 from kernelpick.engines.comparison.measuring import measure
+from kernelpick.engines.comparison.recording import record_steps
 
 
-def main(driver: str, job_text: str, output: str) -> None:
+def main(driver: str, job_text: str, output: str, record: str) -> None:
     job, found, began = EngineJob(**json.loads(job_text)), Measurement(), time.monotonic()
 
     def save() -> None:
@@ -35,6 +39,11 @@ def main(driver: str, job_text: str, output: str) -> None:
             for stage in measure(engine, job.requests, found):
                 found.fraction, found.doing = stage
                 save()
+            found.description = engine.describe()  # Only now is it known which launches had a winner.
+            if variables := json.loads(record):
+                found.doing = "recording its Triton launches"
+                save()
+                record_steps(engine, job.requests, variables)
             found.fraction, found.doing = 1.0, "stopping"
         except Exception as error:  # noqa: BLE001 - the parent shows it.
             traceback.print_exc()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -42,5 +43,8 @@ class Engine(Protocol):
 
     def routes(self, prompts: Prompts) -> dict[str, Any] | None:
         """The `total` of experts, and for each layer and prompt those `chosen` for its last token, if it can tell."""
+
+    def recording(self, variables: Mapping[str, str]) -> AbstractContextManager[None]:
+        """Inside, its workers have these variables, record their Triton launches, and replay no graph."""
 
     def close(self) -> None: ...

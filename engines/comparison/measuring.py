@@ -45,7 +45,7 @@ def measure(engine: Engine, requests: Sequence[int], found: Measurement) -> Iter
 
     yield 0.0, "warming up"
     for case in cases:
-        engine.generate(_prompts(engine, case.requests, case.prompt, "warm-up"), min(case.steps, 4) + 1)
+        engine.generate(prompts_for(engine, case.requests, case.prompt, "warm-up"), min(case.steps, 4) + 1)
     yield 0.1, "log-probabilities"
     found.logprobs = score(engine, requests)
     # Each repeat runs every case, so that a drift in clocks or load shows as noise.
@@ -67,14 +67,14 @@ def _short_length(engine: Engine, requests: Sequence[int]) -> int:
     return min(max(engine.context // max(*requests, _SCORED_PROMPTS), 8), 64)
 
 
-def _prompts(engine: Engine, count: int, length: int, seed: object) -> list[list[int]]:
+def prompts_for(engine: Engine, count: int, length: int, seed: object) -> list[list[int]]:
     draw = random.Random(f"{seed} {count} {length}")
     ordinary = range(engine.vocabulary // 16, engine.vocabulary * 3 // 4)  # Special tokens lie at the ends.
     return [draw.choices(ordinary, k=length) for _ in range(count)]
 
 
 def _time_ms(engine: Engine, case: StepCase, repeat: int) -> float:
-    prompts = _prompts(engine, case.requests, case.prompt, repeat)
+    prompts = prompts_for(engine, case.requests, case.prompt, repeat)
     if not case.steps:
         return engine.generate(prompts, 1).steps[0][0] * 1e3
     return decode_ms(engine.generate(prompts, _LEAD_STEPS + case.steps + _TAIL_STEPS), case.requests)
@@ -96,7 +96,7 @@ def decode_ms(generation: Generation, requests: int) -> float:
 def score(engine: Engine, requests: Sequence[int]) -> dict[str, list[float]]:
     """The log-probabilities of the same tokens in one prefill, and in decode batches of each size."""
     needed = {size: -(-_SCORED_PROMPTS // size) * size for size in requests}
-    drawn = _prompts(engine, max(needed.values()), _short_length(engine, requests) - _SCORED_STEPS, "score")
+    drawn = prompts_for(engine, max(needed.values()), _short_length(engine, requests) - _SCORED_STEPS, "score")
     prompts, tokens = [row[:-1] for row in drawn], [row[-1] for row in drawn]
     whole = engine.prompt_logprobs([row + row[-1:] * _SCORED_STEPS for row in drawn], _SCORED_STEPS)
     paths = {PREFILL: [value for row in whole for value in row]}
@@ -113,7 +113,7 @@ def score(engine: Engine, requests: Sequence[int]) -> dict[str, list[float]]:
 def _profile(engine: Engine, case: StepCase) -> dict[str, Any]:
     # After a prompt of one token, every step is a decode step.
     length, steps = (1, _PROFILED_STEPS) if case.steps else (case.prompt, 1)
-    prompts = _prompts(engine, case.requests, length, "profile")
+    prompts = prompts_for(engine, case.requests, length, "profile")
     engine.generate(prompts, min(steps, 2))
     engine.start_profile()
     engine.generate(prompts, steps)
@@ -142,7 +142,7 @@ def summarise(launches: Sequence[tuple[str, int, int]], steps: int) -> dict[str,
 
 def _experts(engine: Engine, requests: Sequence[int], length: int) -> dict[str, Any] | None:
     """How many experts a layer reads for a batch of tokens that the model itself generated."""
-    prompts = _prompts(engine, max(requests), max(length - 8, 1), "experts")
+    prompts = prompts_for(engine, max(requests), max(length - 8, 1), "experts")
     generated = engine.generate(prompts, 8).tokens
     routes = engine.routes([prompt + more for prompt, more in zip(prompts, generated, strict=True)])
     if routes is None:

@@ -24,7 +24,12 @@ _POLL_S, _STOP_S, _MAX_CAUSE = 0.5, 20, 600
 
 
 def run_side(
-    name: str, job: EngineJob, switches: Mapping[str, str], folder: Path, progress: Callable[[float, str], None]
+    name: str,
+    job: EngineJob,
+    switches: Mapping[str, str],
+    folder: Path,
+    progress: Callable[[float, str], None],
+    record: Mapping[str, str] | None = None,
 ) -> Measurement:
     """`switches` are the only ones of the plugin's variables that the engine sees. Its log stays in `folder`."""
     log, output = folder / f"{name}.log", folder / f"{name}.json"
@@ -32,7 +37,7 @@ def run_side(
     environment = {variable: value for variable, value in os.environ.items() if variable not in _SWITCHES}
     # A folder such as `kernels` where the user stands must not hide a package of the engine's.
     environment |= {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", **switches}
-    arguments = DRIVERS[job.engine], json.dumps(asdict(job)), str(output)
+    arguments = DRIVERS[job.engine], json.dumps(asdict(job)), str(output), json.dumps(record)
     command = [sys.executable, "-m", "kernelpick.engines.comparison.child", *arguments]
     with log.open("wb") as stream:
         child = subprocess.Popen(

@@ -20,7 +20,7 @@ from kernelpick.kernels.authoring.tensors import poison
 _EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided}
 
 
-class _Poisoning(torch.overrides.TorchFunctionMode):
+class Poisoning(torch.overrides.TorchFunctionMode):
     """Uninitialised memory may hold an earlier run's answer, which would pass for that of a config that wrote none."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,7 +72,7 @@ def find_launch(definition: Definition, call: Callable[[], object], shape: Value
     tuning.intercept = intercept
     try:
         # Autograd would run a GPU's backward pass on another thread, which has no `intercept`.
-        with _Poisoning(), torch.autograd.set_multithreading_enabled(False):
+        with Poisoning(), torch.autograd.set_multithreading_enabled(False):
             call()
     except _Found as found:
         return found.args

@@ -82,7 +82,8 @@ class Chooser:
         chosen = definition.pick(choice.config, allowed)
 
         def failed(config: Any, error: Exception) -> None:
-            self._failed.add((device, family, space.values_of(config)))
+            if will_not_launch(error):  # Else it is this size's grid.
+                self._failed.add((device, family, space.values_of(config)))
             self._warn("launch", f"{spell(space.values_of(config))} will not launch here ({type(error).__name__})")
 
         order: Sequence[Any] = [chosen, *(config for config in allowed if config is not chosen)]

@@ -152,6 +152,15 @@ class Definition:
             config.pre_hook(self.hook_arguments(config, args, kwargs))
         return self.fn.run(*args, **kwargs, **config.all_kwargs())
 
+    def gives_way(self, error: Exception, config: Any, args: Args, kwargs: Kwargs) -> bool:
+        """Whether `config` failed before it ran. Of a grid that is too large, CUDA says only "invalid argument"."""
+        try:
+            if isinstance(error, RuntimeError):
+                check_grid(grid_of(self.fn, kwargs["grid"], self.named(args, kwargs) | config.all_kwargs()))
+        except GridTooLarge:
+            return True
+        return will_not_launch(error)
+
     def launch_any(
         self, configs: Sequence[Any], args: Args, kwargs: Kwargs, failed: Callable[[Any, Exception], object]
     ) -> tuple[Any, Any]:
@@ -160,7 +169,7 @@ class Definition:
             try:
                 return config, self.launch(config, args, kwargs)
             except Exception as error:
-                if not will_not_launch(error):
+                if not self.gives_way(error, config, args, kwargs):
                     raise
                 failed(config, error)
         return configs[-1], self.launch(configs[-1], args, kwargs)

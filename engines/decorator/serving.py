@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._library.triton import is_wrap_triton_enabled
 
 from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.lookup.choice import Choice
 from kernelpick.engines.decorator.choosing import Chooser, Decision
-from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers, will_not_launch
+from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers
 from kernelpick.engines.decorator.shapes import TOKEN_NAMES, tensors_in
 from kernelpick.kernels.authoring.launch import current_device, triton
 from kernelpick.kernels.runtime import dispatch
@@ -45,6 +46,11 @@ class TunedKernel:
         self._chooser: Chooser | None = None
         self._warned: set[str] = set()
         self._getters: dict[tuple[Any, ...], Callable[[Args], Any]] = {}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`wrap_triton` accepts only Triton's classes, and in an op's eager call hands the kernel back as it is."""
+        return TunedKernel if is_wrap_triton_enabled() else triton.runtime.Autotuner
 
     @property
     def best_config(self) -> Any:
@@ -89,7 +95,7 @@ class TunedKernel:
                     result = self.fn.run(*args, **kwargs, **decision.options)
             except Exception as error:
                 # Other strides or alignments are compiled anew, and that may fail.
-                if not will_not_launch(error):
+                if not self.definition.gives_way(error, decision.config, args, kwargs):
                     raise
             else:
                 decision.counter.n += 1
@@ -161,6 +167,10 @@ def autotune(
         keys = [k for k in dict.fromkeys(key or ()) if k in fn.arg_names and k not in supplied]
         size = tokens or next((usual for usual in TOKEN_NAMES if usual in keys), None)
         pruning = {part: value for part in _PRUNING if (value := (prune_configs_by or {}).get(part)) is not None}
+        top_k = pruning.get("top_k", 1)
+        if not (0 < top_k <= 1 if isinstance(top_k, float) else isinstance(top_k, int) and top_k > 0):
+            valid = "a count from 1, or a fraction above 0 and up to 1"
+            _log.warning("kernelpick: %s: ignoring top_k=%s; it must be %s", op, show(pruning.pop("top_k")), valid)
         definition = Definition(
             op, fn, listed, [k for k in keys if k != size], size, not tokens, pruning,
             list(reset_to_zero or ()), list(restore_value or ()), pre_hook, post_hook,

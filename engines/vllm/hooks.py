@@ -70,6 +70,10 @@ def install(kinds: Collection[str]) -> Worker:
     return _worker
 
 
+def takeover() -> Takeover | None:
+    return _worker.takeover
+
+
 class _Experts:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         method = super().get_quant_method(layer, prefix)  # type: ignore[misc]

@@ -17,7 +17,7 @@ from kernelpick.engines.vllm.releases import RELEASES
 if TYPE_CHECKING:
     from kernelpick.core.snapshot.document import Snapshot
 
-KINDS = ("experts", "router", "linear", "head", "gdn")
+KINDS = ("experts", "router", "linear", "head", "gdn", "kernels")
 TIMEOUT_S = 5.0
 # The first process leaves its snapshot's digest here for those that it starts, or says that it has warned already.
 _CHOSEN, _NONE = "KERNELPICK_VLLM_SNAPSHOT", "none"

@@ -7,7 +7,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import distributed
@@ -26,6 +26,9 @@ from kernelpick.engines.vllm.releases import setting
 from kernelpick.kernels.runtime import dispatch, hardware
 from kernelpick.resolver import Resolver
 
+if TYPE_CHECKING:
+    from kernelpick.engines.launches.overrides import Overrides
+
 _log = logging.getLogger("vllm.kernelpick")
 _MISSED = "the plugin's quantisation method was not the one that built it"
 
@@ -36,6 +39,7 @@ class Takeover:
     def __init__(self, snapshot: Snapshot, kinds: Collection[str]) -> None:
         self._snapshot, self._kinds = snapshot, kinds
         self._taken: list[bool] = []
+        self.overrides: Overrides | None = None
         self._reports = Settings.from_environment().source is not None
         kernels.use_resolver(Resolver(pin=snapshot))
 
@@ -65,6 +69,15 @@ class Takeover:
         for module in model.modules():
             if isinstance(module, LogitsProcessor):
                 self._watch(module, layers)
+        self._override(hardware.target_of(device_of(config)).arch)
+
+    def _override(self, arch: str) -> None:
+        """Before the first step, and so before any graph's capture."""
+        has_winners = any(spec.launch for spec in self._snapshot.ops.values())
+        if has_winners and "kernels" in self._kinds and not self.overrides:
+            from kernelpick.engines.vllm.overriding import override_kernels
+
+            self.overrides = override_kernels(arch)
 
     def _decide(self, layer: Layer, config: Any) -> None:
         if layer.op and layer.kind not in self._kinds:

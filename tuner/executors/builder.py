@@ -62,7 +62,7 @@ class Builder:
     def submit(self, spec: OpSpec, candidate: Candidate, shapes: Sequence[Values]) -> Future[Build]:
         variant = spec.variants[candidate.variant]
         # An engine's kernel, and a variant that dispatches, compile at their first call on the device.
-        if not variant.compiles or variant.name == spec.incumbent or spec.parts:
+        if not variant.compiles or (variant.name == spec.incumbent and not spec.launch) or spec.parts:
             done: Future[Build] = Future()
             done.set_result(Build(candidate, variant.source, "ok"))
             return done

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import vllm
@@ -90,6 +91,12 @@ class VllmEngine:
         self.generate(prompts, 1)
         routes: dict[str, Any] = self._ask("routes")
         return routes if routes["chosen"] else None
+
+    @contextlib.contextmanager
+    def recording(self, variables: Mapping[str, str]) -> Iterator[None]:
+        self._ask("start_recording", dict(variables))
+        yield
+        self._ask("stop_recording")
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from typing import Any
 
 import torch
@@ -10,9 +12,12 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
 
+from kernelpick.engines.launches import FOLDER, recorder
+from kernelpick.engines.launches.importing import when_imported
 from kernelpick.engines.vllm.census import census
 from kernelpick.engines.vllm.driver import RANDOM_WEIGHTS
 from kernelpick.engines.vllm.driver.weights import RandomLoader
+from kernelpick.engines.vllm.hooks import takeover
 
 register_model_loader(RANDOM_WEIGHTS)(RandomLoader)
 _MAX_NAME = 120
@@ -22,11 +27,30 @@ class Extension:
     """vLLM makes this a base of its worker, and refuses a name that the worker has."""
 
     def kernelpick_describe(self: Any) -> dict[str, Any]:
+        found, plugin = census(self.get_model(), self.vllm_config), takeover()
+        if plugin and plugin.overrides:
+            from kernelpick.engines.vllm.overriding import kernel_census
+
+            found |= {part: [*found[part], *more] for part, more in kernel_census(plugin.overrides).items()}
         return {
             "device": current_platform.get_device_name(),
             "graph_sizes": sorted(self.vllm_config.compilation_config.cudagraph_capture_sizes or ()),
-            "census": census(self.get_model(), self.vllm_config),
+            "census": found,
         }
+
+    def kernelpick_start_recording(self: Any, variables: dict[str, str]) -> None:
+        """Graphs are set aside meanwhile, since a replay runs no Python. Each of vLLM's runners has its own switch."""
+        os.environ.update(variables)
+        when_imported("triton", lambda _: recorder.start())
+        self.kernelpick_recording = stack = contextlib.ExitStack()
+        stack.callback(os.environ.pop, FOLDER)
+        for part, switch in (("cudagraph_dispatcher", "keys_initialized"), ("cudagraph_manager", "_graphs_captured")):
+            if graphs := getattr(self.model_runner, part, None):
+                stack.callback(setattr, graphs, switch, getattr(graphs, switch))
+                setattr(graphs, switch, False)
+
+    def kernelpick_stop_recording(self: Any) -> None:
+        self.kernelpick_recording.close()
 
     def kernelpick_start_profile(self: Any) -> None:
         activity = getattr(torch.profiler.ProfilerActivity, self.device.type.upper())

@@ -1,0 +1,168 @@
+"""A function with tunable keywords as an op, so that all the kernels that it launches are tuned and timed together."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelpick.core.errors import InputError, KernelpickError, show, unknown
+from kernelpick.core.spec.checks import AGAINST_DEFAULT, AGAINST_REFERENCE
+from kernelpick.core.spec.op import Default
+from kernelpick.core.values import Value, Values
+from kernelpick.engines.decorator.capture import Poisoning, skipping_meta_launches
+from kernelpick.engines.decorator.shapes import fields_of
+from kernelpick.engines.decorator.tolerances import usual_tolerance
+from kernelpick.kernels import Inputs, Op, Tolerance, Variant
+from kernelpick.kernels.authoring.op import Shape
+from kernelpick.kernels.authoring.tensors import bits
+
+# Among an op's arguments, the last. No parameter can have this name.
+_RESULT = "the result"
+
+
+class _Returned(threading.local):
+    """Takes that place in a live call, since dispatch gives nothing back."""
+
+    value: Any = None
+
+
+_returned = _Returned()
+
+
+@dataclass(frozen=True)
+class _Run:
+    function: Callable[..., Any]
+    names: Sequence[str]
+
+    def repeatable(self, config: Values, *arguments: Any) -> Any:
+        return self.function(**dict(zip(self.names, arguments, strict=False)), **config)
+
+    def __call__(self, config: Values, *arguments: Any) -> None:
+        if (result := arguments[-1]) is _returned:
+            _returned.value = self.repeatable(config, *arguments)
+            return
+        with Poisoning():
+            value = self.repeatable(config, *arguments)
+        if result is not None:
+            if (value.shape, value.dtype) != (result.shape, result.dtype):
+                raise KernelpickError(f"it gave {list(value.shape)} of {value.dtype}, unlike the default")
+            result.copy_(value)
+
+
+@dataclass(frozen=True)
+class _Contract:
+    run: _Run
+    default: Values
+    defaults: Mapping[str, Any]
+    given_inputs: Callable[[Shape, Inputs], Mapping[str, Any]]
+    given_reference: Callable[..., Any] | None
+    given_tolerance: Tolerance | None
+
+    def inputs(self, shape: Shape, new: Inputs) -> dict[str, Any]:
+        given = {**self.defaults, **self.given_inputs(shape, new)}
+        if given.keys() != set(self.run.names):
+            raise KernelpickError(f"inputs must give {', '.join(self.run.names)}; it gave {', '.join(given)}")
+        arguments = {name: given[name] for name in self.run.names}
+        with skipping_meta_launches():
+            value = self.run.repeatable(self.default, *map(_cloned, arguments.values()))
+        if not isinstance(value, torch.Tensor | None):
+            raise KernelpickError(f"the function must return one tensor or nothing, not a {type(value).__name__}")
+        return arguments | {_RESULT: None if value is None else new.output(value.shape, value.dtype)}
+
+    def reference(self, **arguments: Any) -> Mapping[str, torch.Tensor]:
+        if self.given_reference:
+            wanted = self.given_reference(**{name: arguments[name] for name in self.run.names})
+            return wanted if isinstance(wanted, Mapping) else {_RESULT: wanted}
+        before = {name: bits(value).clone() for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+        self.run(self.default, *arguments.values())
+        wanted = {name: arguments[name] for name, held in before.items() if not bits(arguments[name]).equal(held)}
+        if not any(tensor.double().nan_to_num().any() for tensor in wanted.values()):
+            raise KernelpickError("the defaults give nothing but zeros and NaN, which can judge no other config")
+        return wanted
+
+    def tolerance(self, shape: Shape) -> Tolerance:
+        if self.given_tolerance:
+            return self.given_tolerance
+        return usual_tolerance([getattr(v, "dtype", None) for v in self.given_inputs(shape, Inputs("meta")).values()])
+
+
+def _cloned(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Launcher(Op):
+    """Called as the function was. A call that gives a tunable keyword itself is not looked up."""
+
+    call: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self, args, kwargs)
+
+
+def launcher(
+    space: Mapping[str, Sequence[Value]],
+    *,
+    shape: Callable[..., Shape],
+    inputs: Callable[[Shape, Inputs], Mapping[str, Any]],
+    examples: Sequence[Shape],
+    reference: Callable[..., Any] | None = None,
+    tolerance: Tolerance | None = None,
+    limits: str = "True",
+    buckets: Mapping[str, Sequence[int]] | None = None,
+    cold: Sequence[str] = (),
+    name: str | None = None,
+) -> Callable[[Callable[..., Any]], Launcher]:
+    """Makes an op of a function whose first argument is a tensor, and which returns one tensor or nothing.
+
+    Args:
+        space: The values of its tunable keywords. Their defaults in the function are what runs until it is tuned.
+        shape: Takes the other arguments by name, and gives `tokens` and the fields of the family.
+        inputs: Takes a shape and an `Inputs`, and gives those arguments by name.
+        examples: Shapes that `inputs` can make. A field that is text may take the values that are listed here.
+        reference: Takes the arguments by name. Gives the wanted result, or a dict of the arguments that are written.
+            Without it, configs are checked against the defaults' output, and the winners say so.
+        tolerance: By default it suits the coarsest dtype among the arguments.
+        limits: The rule for which shapes and configs are legal.
+        buckets: For each further size that changes from call to call, the upper ends of its buckets.
+        cold: The arguments that an engine reads from memory rather than from cache.
+        name: The op's name. By default the function's.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Launcher:
+        op, parameters = name or function.__name__, inspect.signature(function).parameters
+        defaults = {key: p.default for key, p in parameters.items() if p.default is not p.empty}
+        names = [key for key in parameters if key not in space]
+        for key, valid in (*((key, defaults) for key in space), *((key, names) for key in cold)):
+            if key not in valid:
+                raise InputError(
+                    f"{op}: {unknown('keyword with a default' if key in space else 'argument', key, valid)}"
+                )
+        if isinstance(examples, Mapping) or not examples or any("tokens" not in example for example in examples):
+            raise InputError(f"{op}: examples is a list of shapes, each with tokens; got {show(examples)}")
+        run, default = _Run(function, names), Values({key: defaults.pop(key) for key in space})
+        contract = _Contract(run, default, defaults, inputs, reference, tolerance)
+        variant = AGAINST_REFERENCE if reference else AGAINST_DEFAULT
+        values = {key: list(dict.fromkeys([default[key], *space[key]])) for key in space}
+
+        def call(own: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            given = defaults | dict(zip(parameters, args, strict=False)) | kwargs
+            if given.keys() != set(names) or len(args) > len(names):
+                return function(*args, **kwargs)
+            own.dispatch(*(given[key] for key in names), _returned, **shape(**given))
+            value, _returned.value = _returned.value, None
+            return value
+
+        return Launcher(
+            op, (inspect.getdoc(function) or f"The function {function.__name__}.").partition("\n")[0],
+            fields_of(examples), [Variant(variant, run, values, limits)], [Default(variant, default)],
+            contract.inputs, contract.reference, contract.tolerance, cold, examples,
+            baseline="default", buckets=buckets or {}, call=call,
+        )  # fmt: skip
+
+    return decorate
