@@ -1,0 +1,154 @@
+"""A program's kernels with winners, under Triton's interpreter."""
+
+import importlib
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.errors import OutOfResources
+from triton.runtime.interpreter import InterpretedFunction
+
+from kernelpick.core.values import Values
+from kernelpick.engines import override
+from kernelpick.engines.launches.reading import Recording
+from kernelpick.kernels.runtime import dispatch
+from tests.support.recorded import candidate_of, record, surveyed, winning
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """What reaches Triton, by name. A launch with 16 warps does not fit."""
+    seen, run = [], InterpretedFunction.run
+
+    def watched(kernel, *args, **kwargs):
+        seen.append(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        if kwargs.get("num_warps") == 16:
+            raise OutOfResources(2, 1, "threads")
+        return run(kernel, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "run", watched)
+    return seen
+
+
+@pytest.fixture
+def serve(program, folder):
+    def serve(call, variant, low=1, high=10**7, **config):
+        record(folder, call)
+        (replays,) = surveyed(folder, program.__file__).kernels.values()
+        dispatch.use_snapshot(winning((replays, candidate_of(replays, variant, **config)), low=low, high=high))
+
+    return serve
+
+
+def last(launches, *names):
+    return tuple(launches[-1].get(name) for name in names)
+
+
+def test_a_winner_runs_in_its_range_and_family_and_nowhere_else(program, serve, launches):
+    serve(program.run_scale, "against_stock.tiles", low=33, high=200, BLOCK=64, num_warps=2)
+    assert override() == override() == ["launching.scale"]
+    for _ in range(2):
+        for size, wanted in {33: (64, 2, 1), 130: (64, 2, 3), 32: (16, None, 2), 201: (16, None, 13)}.items():
+            program.run_scale(size)
+            assert (*last(launches, "BLOCK", "num_warps"), launches[-1]["grid"][0]) == wanted
+    x = program.random(64)
+    for arguments, options in (
+        ((x.half(), x, 64, 1.0, 16), {}),
+        ((x, x, 64, 1.0, 32), {}),
+        ((x, x, 64, 1.0, 16), {"num_stages": 5}),
+    ):
+        program.scale[(2,)](*arguments, **options)
+        assert last(launches, "BLOCK", "num_warps") == (arguments[-1], None)
+    program.scale[lambda named: (64 // named["BLOCK"],)](out=x, x=x, BLOCK=16, factor=3.0, n_elements=64)
+    assert last(launches, "BLOCK", "grid") == (64, (1, 1, 1))
+    assert type(program.add) is InterpretedFunction
+
+
+def test_an_autotuned_kernel_does_not_benchmark_where_it_has_a_winner(program, serve, launches):
+    serve(program.run_negate, "against_stock", high=99, BLOCK=32, num_warps=1)
+    program.negate.cache.clear()
+    override()
+    launches.clear()
+    program.run_negate(64)
+    program.run_negate(70)
+    assert [(each["BLOCK"], each["num_warps"], each["EVEN"], each["grid"][0]) for each in launches] == [
+        (32, 1, True, 2),
+        (32, 1, False, 3),
+    ]
+    program.run_negate(100)
+    assert last(launches, "BLOCK", "num_warps") == (8, 2) and len(launches) == 2 + 4 + 1
+
+
+def test_a_winner_that_is_pruned_gives_way(program, serve, launches, caplog):
+    serve(program.run_negate, "against_stock", BLOCK=128)
+    override()
+    program.run_negate()
+    assert last(launches, "BLOCK") == (8,) and "does not offer those tiles" in caplog.text
+
+
+def test_a_winner_that_will_not_launch_is_tried_once(program, serve, launches, caplog):
+    serve(program.run_scale, "against_stock", num_warps=16)
+    override()
+    launches.clear()
+    program.run_scale(40, 40, 50)
+    assert [each.get("num_warps") for each in launches] == [16, None, None, None]
+    assert caplog.text.count("will not launch here (OutOfResources)") == 1
+
+
+@pytest.mark.parametrize(
+    "change", [{"grid": {1: "1 + n_elements // 100 * 65535"}}, {"limits": "BLOCK <= stock_BLOCK or x_0 < 100"}]
+)
+def test_no_winner_breaks_a_grids_limit_or_a_rule(program, serve, launches, change):
+    program.SCALE_TILES = replace(program.SCALE_TILES, **change)
+    serve(program.run_scale, "against_stock.tiles", BLOCK=64)
+    override()
+    program.run_scale(99, 100)
+    assert [each["BLOCK"] for each in launches[-2:]] == [64, 16]
+
+
+def test_a_further_size_is_served_in_its_own_bucket_only(program, serve, launches):
+    program.SCALE_TILES = replace(program.SCALE_TILES, sizes={"tokens": "n_elements", "rows": "out_0"})
+    serve(lambda: program.run_scale(33), "against_stock", num_warps=1)
+    override()
+    for rows, warps in ((17, 1), (64, 1), (16, None), (65, None)):
+        program.scale[(1,)](program.random(16), program.random(rows), 16, 1.0, 16)
+        assert last(launches, "num_warps") == (warps,)
+
+
+@pytest.mark.parametrize(("edit", "warps"), [("* factor,  # A comment.\n mask", 1), ("* factor + 0, mask", None)])
+def test_a_module_gets_its_winners_when_it_is_imported_unless_it_has_changed(program, serve, launches, edit, warps):
+    serve(program.run_scale, "against_stock", num_warps=1)
+    file = Path(sys.modules.pop("launching").__file__)
+    file.write_text(file.read_text().replace("* factor, mask", edit))
+    assert override() == ["launching.scale"] and "launching" not in sys.modules
+    importlib.import_module("launching").run_scale(33)
+    assert last(launches, "num_warps") == (warps,)
+
+
+def test_a_new_snapshot_or_toolchain_takes_a_winner_back(program, serve, launches):
+    serve(program.run_scale, "against_stock", num_warps=1)
+    snapshot = dispatch.current().embedding().snapshot
+    override()
+    program.run_scale(33)
+    dispatch.use_resolver(None)
+    program.run_scale(33)
+    dispatch.use_snapshot(snapshot)
+    with mock.patch("kernelpick.kernels.runtime.hardware.toolchain_for", return_value=Values(torch="9.0.0")):
+        program.run_scale(33)
+    assert [each.get("num_warps") for each in launches[-3:]] == [1, None, None]
+
+
+def test_a_warm_up_compiles_the_winners_of_any_size(program, serve, launches):
+    serve(program.run_scale, "against_stock.tiles", low=5000, BLOCK=64)
+    override()
+    program.scale.warmup(torch.float32, torch.float32, 1, 1.0, 16, grid=(1,))
+    assert [(each["BLOCK"], each["warmup"]) for each in launches[-2:]] == [(16, True), (64, True)]
+
+
+def test_the_stock_launch_is_what_is_recorded(program, serve, folder):
+    serve(program.run_scale, "against_stock.tiles", BLOCK=64)
+    record(again := folder.with_name("again"), override, lambda: program.run_scale(33))
+    assert Recording(again).kernels[0].distinct[0].arguments["BLOCK"] == 16
