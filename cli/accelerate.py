@@ -77,13 +77,15 @@ def accelerate(
 
     folder = compare.log_folder(logs)
     recording = Path(tempfile.mkdtemp(prefix="recording-", dir=folder))
-    records = {"all", "kernels"} & {kind.strip() for kind in compare.kinds_to_apply().lower().split(",")}
+    kinds = {kind.strip() for kind in compare.kinds_to_apply().lower().split(",")}
+    records = kinds & {"all", "kernels"}
     # A bad database or channel shows before the engine's start.
     with Store(database(db), channel=channel), compare.interruptible(_RESUMES):
         stock = compare.measure("stock", job, {}, folder, merging.prepare(recording) if records else None)
         launches = _recorded(recording, engine) if records else []
     census = stock.description["census"]
-    if not census["workloads"] and not launches:
+    work = _Work([] if kinds == {"kernels"} else census["workloads"], launches, [engine, str(recording)])
+    if not work.layers and not work.launches:
         reasons = "; ".join(dict.fromkeys(layer["why"] for layer in census["left"]))
         if as_json:
             print_json({"cases": [], "taken": [], "left": census["left"], "output": None, "serve": None})
@@ -92,7 +94,6 @@ def accelerate(
         )
         return
 
-    work = _Work(census["workloads"], launches, [engine, str(recording)])
     report = _tune(model, work, budget_s, output, devices, db, channel)
     write_file(folder / "tuning.json", json.dumps(report.to_dict(), indent=2))
     switches = {"KERNELPICK_APPLY": compare.kinds_to_apply(), "KERNELPICK_SOURCE": str(output.absolute())}

@@ -32,7 +32,7 @@ def thinned(counts: dict[int, int]) -> dict[int, int]:
     return counts
 
 
-def _workloads(replays: Replays) -> Iterator[dict[str, Any]]:
+def workloads_of(replays: Replays) -> Iterator[dict[str, Any]]:
     families: dict[Values, dict[int, int]] = defaultdict(dict)
     for shape, launches in replays.launches.items():
         families[family_of(shape)][shape["tokens"]] = max(1, sum(launch.count for _, launch in launches))
@@ -48,7 +48,7 @@ def _workloads(replays: Replays) -> Iterator[dict[str, Any]]:
 def main(output: str, folder: str, *modules: str) -> None:
     try:
         found = survey([Path(folder)], modules)
-        workloads = [workload for replays in found.kernels.values() for workload in _workloads(replays)]
+        workloads = [workload for replays in found.kernels.values() for workload in workloads_of(replays)]
         document: dict[str, Any] = {"workloads": workloads, "notes": found.notes}
     except InputError as error:
         document = {"error": str(error)}

@@ -158,3 +158,12 @@ def test_accelerate_stops_after_one_start_if_no_layer_can_be_taken(tmp_path):
     out, errors = finish(start("accelerate", "-o", tmp_path / "winners.json", workloads="[]"))
     assert out == "There is nothing to gain: kernelpick can take no layer of this model (LoRA is on).\n"
     assert errors.count("starting the") == 1
+
+
+def test_accelerate_records_and_tunes_the_engines_triton_kernels(tmp_path):
+    arguments = "-o", tmp_path / "winners.json", "--logs", tmp_path, "--budget", "3s"
+    env = {"TRITON_INTERPRET": "1", "KERNELPICK_APPLY": "kernels", "TOY_KERNEL": "1"}
+    finish(start("accelerate", *arguments, env=env))
+    (family,) = json.loads((tmp_path / "tuning.json").read_text())["families"]
+    assert (family["op"].rpartition(".")[0], family["checked_against"]) == ("tests.double", "stock")
+    assert family["trials"] > 0

@@ -241,3 +241,36 @@ def test_a_change_of_contract_makes_winners_stale_and_a_change_of_kernel_is_no_c
     assert described(decorated((8, 16))).source == usual.source
     for changed in ({"tolerance": Tolerance(1e-3, 1e-3)}, {"call": lambda shape, new: None}):
         assert "inputs or tolerance have changed" in described(decorated(), **changed).change_since(usual.source)
+
+
+def test_a_winner_whose_grid_is_too_large_gives_way_at_that_size_alone(serve, monkeypatch):
+    def as_cuda(kernel, *args, grid, **kwargs):
+        if grid(kwargs)[1] > 65535:
+            raise RuntimeError("Triton Error [CUDA]: invalid argument")
+
+    monkeypatch.setattr(InterpretedFunction, "run", as_cuda)
+    serve(kernel := decorated((32, 8)), (1, 10**6, 8))
+    blocks = []
+    for tokens, rows in ((9, 9), (9, 10**6), (10, 10)):
+        kernel[lambda meta, rows=rows: (1, rows // meta["BLOCK"])](torch.ones(1), torch.ones(1), tokens, MODE="plain")
+        blocks.append(kernel.best_config.kwargs["BLOCK"])
+    assert blocks == [8, 32, 8]
+
+
+@pytest.mark.parametrize("top_k", [0, -3, 2.5, "2"])
+def test_a_top_k_that_means_nothing_is_named(top_k, caplog):
+    kernel = decorated(prune_configs_by={"perf_model": lambda BLOCK, **_: 1 / BLOCK, "top_k": top_k})
+    assert f"ignoring top_k={top_k!r}" in caplog.text
+    assert block_at(kernel, 20) == 8
+
+
+def test_a_triton_op_can_wrap_it():
+    kernel = decorated()
+
+    @torch.library.triton_op("kernelpick_tests::copy", mutates_args=())
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        launch(torch.library.wrap_triton(kernel), x, out := torch.zeros_like(x))
+        return out
+
+    assert copy(torch.ones(20)).equal(torch.ones(20)) and kernel.choice.match == "default"
+    assert not isinstance(kernel, triton.runtime.Autotuner)  # Or torch.compile would benchmark its configs.

@@ -3,6 +3,7 @@
 `python -m tests.support.toy_engine ARGUMENT...` is the command line with this engine known.
 """
 
+import contextlib
 import json
 import os
 import random
@@ -11,9 +12,20 @@ import sys
 from pathlib import Path
 
 from kernelpick.engines.comparison.engine import Generation
+from kernelpick.engines.launches import recorder
 
 NAME = "tests.support.toy_engine"
 WORKLOAD = {"op": "clamped_swiglu", "shape": {"width": 64}, "layers": 3, "tokens": [1, 4]}
+HAS_A_KERNEL = "TOY_KERNEL" in os.environ
+
+if HAS_A_KERNEL:
+    import torch
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def double(x):
+        tl.store(x, 2 * tl.load(x))
 
 
 class ToyEngine:
@@ -72,6 +84,14 @@ class ToyEngine:
 
     def routes(self, prompts):
         return None
+
+    @contextlib.contextmanager
+    def recording(self, variables):
+        if HAS_A_KERNEL:
+            os.environ.update(variables)
+            recorder.start()
+            double[(1,)](torch.ones(1))
+        yield
 
     def close(self):
         pass

@@ -1,8 +1,12 @@
 """In a child with real vLLM: small calls of the launchers whose kernels have shipped declarations."""
 
 import importlib
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
+import triton.language as tl
+from triton.runtime.interpreter import GridExecutor
 
 DTYPE = torch.float16
 
@@ -13,7 +17,7 @@ def _launcher(path):
 
 
 def _normal(*size, dtype=DTYPE):
-    return torch.randn(size, generator=torch.Generator().manual_seed(sum(size))).to(dtype)
+    return torch.randn(size, dtype=torch.float32, generator=torch.Generator().manual_seed(sum(size))).to(dtype)
 
 
 def _numbers(*values):
@@ -25,7 +29,7 @@ def _tables():
 
 
 def unified_attention(rows=37):
-    out, one = torch.zeros(rows, 6, 16, dtype=DTYPE), torch.ones(2, 2)
+    out, one = torch.zeros(rows, 6, 16, dtype=DTYPE), torch.ones(2, 2, dtype=torch.float32)
     _launcher("v1.attention.ops.triton_unified_attention.unified_attention")(
         _normal(rows, 6, 16), _normal(16, 16, 2, 16), _normal(16, 16, 2, 16).flip(0), out, _numbers(0, rows - 2, rows),
         rows - 2, _numbers(70, 21), 70, 0.25, True, (23, 0), _tables(), 0, None, one, one,
@@ -34,6 +38,9 @@ def unified_attention(rows=37):
 
 
 def paged_and_prefix_attention():
+    # The launcher imports this, which asks the device for its architecture.
+    with mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(gcnArchName="gfx1030")):
+        importlib.import_module("vllm.platforms.rocm")
     one, query = torch.ones(1), _normal(38, 2, 16)
     _launcher("v1.attention.ops.chunked_prefill_paged_decode.chunked_prefill_paged_decode")(
         query, _normal(38, 1, 16), _normal(38, 1, 16).flip(0), torch.zeros_like(query), "auto",
@@ -58,8 +65,6 @@ def block_fp8_product():
 
 
 def experts():
-    import triton.language as tl
-
     rows = torch.full((32,), 5, dtype=torch.int32)
     rows[:3], rows[16:18] = _numbers(0, 2, 4), _numbers(1, 3)
     config = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
@@ -72,6 +77,8 @@ def experts():
 def delta_rule():
     gates, state = (_normal(1, dtype=torch.float32), _normal(1)), _normal(4, 1, 48, 16, dtype=torch.float32)
     ops, a, b = "third_party.flash_linear_attention.ops", _normal(2, 1), _normal(2, 1).flip(0)
+    # The interpreter cannot follow `exp = tl.exp`.
+    importlib.import_module(f"vllm.{ops}.fused_recurrent").exp = lambda value: tl.exp(value)
     _launcher(f"{ops}.fused_recurrent.fused_recurrent_gated_delta_rule_packed_decode")(
         _normal(2, 80), a, b, *gates, 0.25, state, _normal(2, 1, 1, 48), _numbers(3, 1), True
     )
@@ -83,11 +90,23 @@ def delta_rule():
 
 
 def convolution():
+    from vllm.platforms import current_platform
+
+    with mock.patch.object(type(current_platform), "is_cpu", return_value=False):  # Or it has other launchers.
+        importlib.import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
     module, weight, state = "model_executor.layers.mamba.ops.causal_conv1d", _normal(300, 4), _normal(4, 3, 300).mT
     _launcher(f"{module}.causal_conv1d_update")(_normal(2, 300), state, weight, conv_state_indices=_numbers(3, 1))
-    _launcher(f"{module}.causal_conv1d_fn")(
-        _normal(5, 300).T, weight, None, state, _numbers(0, 4, 5), _numbers(3, 1), torch.tensor([True, False])
-    )
+    interpret = GridExecutor.__call__
+
+    def with_tensors(executor, *args, **kwargs):
+        """This grid function fills a tensor, and the interpreter would give it a pointer."""
+        executor.grid = executor.grid(dict(zip(executor.arg_names, args, strict=False)) | kwargs)
+        interpret(executor, *args, **kwargs)
+
+    with mock.patch.object(GridExecutor, "__call__", with_tensors):
+        _launcher(f"{module}.causal_conv1d_fn")(
+            _normal(5, 300).T, weight, None, state, _numbers(0, 4, 5), _numbers(3, 1), torch.tensor([True, False])
+        )
 
 
 ALL = [

@@ -10,7 +10,7 @@ import torch
 from kernelpick.core.hardware.target import CPU
 from kernelpick.engines.launches.shipped import SHIPPED
 from kernelpick.tuner.child.check import Case
-from tests.support import real_vllm, vllm_launches
+from tests.support import interpreter, real_vllm, vllm_launches
 from tests.support.recorded import candidate_of, record, surveyed, winning
 
 RETILED = "against_stock.tiles"
@@ -34,6 +34,7 @@ def in_the_child(folder):
     from kernelpick.engines.vllm.overriding import kernel_census
     from tests.support.vllm_winners import plugged_in
 
+    interpreter.mend_bf16()
     record(folder / "recording", *vllm_launches.ALL)
     found, problems = surveyed(folder / "recording", "vllm"), {}
     for name, replays in found.kernels.items():
@@ -46,7 +47,10 @@ def in_the_child(folder):
     attention, stock = found.kernels[SHIPPED[0].kernel], vllm_launches.unified_attention(23)
     snapshot, tiles = winning((attention, candidate_of(attention, RETILED, BLOCK_M=64, TILE_SIZE=64))), {}
     for apply in ("linear", "all"):
-        with plugged_in(snapshot, apply) as lines, real_vllm.rank_of(real_vllm.save_config(folder, "llama")) as config:
+        with (
+            plugged_in(snapshot, apply) as lines,
+            real_vllm.rank_of(real_vllm.save_config(folder, "gpt-oss")) as config,
+        ):
             real_vllm.load(config)
             with mock.patch.object(
                 InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run

@@ -11,11 +11,21 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction
 
+from kernelpick import kernels
+from kernelpick.core.hardware.target import CPU
 from kernelpick.core.values import Values
 from kernelpick.engines import override
 from kernelpick.engines.launches.reading import Recording
-from kernelpick.kernels.runtime import dispatch
+from kernelpick.engines.launches.workloads import workloads_of
+from kernelpick.kernels.runtime import dispatch, hardware
+from kernelpick.resolver import Resolver
+from kernelpick.store import Store
+from kernelpick.tuner import Campaign, Workload
+from kernelpick.tuner.workflows.tuning import run_campaign
+from tests.support.harness import server
 from tests.support.recorded import candidate_of, record, surveyed, winning
+from tests.support.released import released
+from tests.support.simulated import Device, fleet_of
 
 
 @pytest.fixture
@@ -152,3 +162,21 @@ def test_the_stock_launch_is_what_is_recorded(program, serve, folder):
     serve(program.run_scale, "against_stock.tiles", BLOCK=64)
     record(again := folder.with_name("again"), override, lambda: program.run_scale(33))
     assert Recording(again).kernels[0].distinct[0].arguments["BLOCK"] == 16
+
+
+def test_winners_go_through_a_server_that_a_released_resolver_still_follows(program, folder, launches, db, tmp_path):
+    program.SCALE_TILES = replace(program.SCALE_TILES, sizes={"tokens": "n_elements", "rows": "grid1"})
+    record(folder, program.run_scale)
+    (replays,) = surveyed(folder, program.__file__).kernels.values()
+    device = Device(replays.spec, lambda config, _: 1000 / config.get("BLOCK", 16), target="cpu")
+    device.machine = replace(device.machine, toolchain=hardware.toolchain_for(CPU))
+    with Store(db) as store:
+        campaign = Campaign(workloads=[Workload(**workload) for workload in workloads_of(replays)])
+        digest = run_campaign(campaign, fleet_of(device), store).snapshot
+    with server(db) as url, Resolver(url, timeout_s=60, poll_s=None) as resolver:
+        kernels.use_resolver(resolver)
+        override()
+        program.run_scale(50)
+        script = "from kernelpick.resolver import Resolver as R; print(json.dumps(R(sys.argv[1], timeout_s=60).digest))"
+        assert released(tmp_path, script, url) == digest
+    assert last(launches, "BLOCK") == (64,)
