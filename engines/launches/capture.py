@@ -35,9 +35,9 @@ class Capture:
     def _view(self, tensor: torch.Tensor) -> dict[str, Any]:
         storage = tensor.untyped_storage()
         start = storage.data_ptr() - storage.data_ptr() % _ALIGNMENT
-        place, _ = self._storages.setdefault(
-            start, (len(self._storages), storage.data_ptr() + storage.nbytes() - start)
-        )
+        # Two storages may wrap the same memory, as far as each one's tensor reaches.
+        place, nbytes = self._storages.get(start, (len(self._storages), 0))
+        self._storages[start] = place, max(nbytes, storage.data_ptr() + storage.nbytes() - start)
         return {
             "kind": "tensor", "buffer": place, "offset": tensor.data_ptr() - start if tensor.numel() else 0,
             "dtype": dtype_name(tensor.dtype), "size": list(tensor.shape), "stride": list(tensor.stride()),

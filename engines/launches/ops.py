@@ -58,12 +58,16 @@ class Replays:
 
     def __init__(self, declared: Declared, launches: Sequence[tuple[Recording, Launch]]) -> None:
         self._declared = declared
-        self.spec = declared.spec(content_hash(sorted({recording.digest for recording, _ in launches}))[:12])
+        spec = declared.spec("")
         self.launches: dict[Values, list[tuple[Recording, Launch]]] = defaultdict(list)
         for recording, launch in sorted(launches, key=lambda pair: -pair[1].count):
-            shape = self.spec.bucketed(self.spec.shape(declared.shape(_without_values(launch), launch.grid)))
+            shape = spec.bucketed(spec.shape(declared.shape(_without_values(launch), launch.grid)))
             if shape["tokens"] and all(launch.grid):
                 self.launches[shape].append((recording, launch))
+        # Of what decides the work, so that recording the same steps again costs no trial.
+        chosen = [own[0][1] for own in self.launches.values()]
+        work = sorted(content_hash([own.grid, [(view.size, view.blob) for _, view in own.views]]) for own in chosen)
+        self.spec = declared.spec(content_hash(work)[:12])
         self._made: weakref.WeakValueDictionary[tuple[Values, str], Replay] = weakref.WeakValueDictionary()
 
     def _launch(self, shape: Shape) -> tuple[Recording, Launch]:

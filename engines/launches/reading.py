@@ -139,7 +139,6 @@ class Recording:
     def __init__(self, folder: Path) -> None:
         self.folder, file = folder, folder / MANIFEST
         text = self._read(file, limits.MAX_MANIFEST_BYTES)
-        self.digest = hashlib.sha256(text).hexdigest()[:12]
         try:
             self.kernels = _Manifest.model_validate_json(text).kernels
         except pydantic.ValidationError as error:

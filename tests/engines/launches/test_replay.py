@@ -194,3 +194,12 @@ def test_a_bad_declaration_is_an_error(program, folder, change, message):
     with pytest.raises(InputError, match=message):
         program.SCALE_TILES = replace(program.SCALE_TILES, **change)
         surveyed(folder, program.__file__)
+
+
+def test_trials_carry_over_to_a_recording_of_the_same_work(program, tmp_path):
+    def gather(name, scale, offset):
+        values, out = scale * program.random(32), program.random(16)
+        launch = lambda: program.advance[(1,)](program.numbers(offset), values, out, BLOCK=16)  # noqa: E731
+        return replayed(program, tmp_path / name, launch)[1].spec.launch["recording"]
+
+    assert gather("first", 1, 0) == gather("other values", 5, 0) != gather("another index", 1, 9)
