@@ -23,7 +23,7 @@ def plan(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="A model's config.json or its folder, AITER's logs or untuned lists, or TunableOp's files.",
+            help="A model's config.json, folder or hub name, AITER's logs or untuned lists, or TunableOp's files.",
         ),
     ],
     output: Annotated[
@@ -54,6 +54,7 @@ def plan(
 ) -> None:
     """Write a campaign for a model. It also takes the shapes that AITER or TunableOp recorded, and needs no GPU."""
     from kernelpick.engines.files import plan_files, source_file
+    from kernelpick.engines.planner.hub import is_hub_name
     from kernelpick.engines.planner.options import DTYPES, ENGINES, MAX_TOKENS, Options
 
     dtype, engine = dtype and DTYPES.get(dtype.lower(), dtype.lower()), engine and engine.lower()
@@ -63,8 +64,8 @@ def plan(
     if target is not None and engine != "aiter":
         raise InputError("--target is for --engine aiter. Any other campaign suits every GPU, so leave it out")
     for file in files:
-        if not os.path.exists(file):  # noqa: PTH110 - Path's can raise.
-            raise InputError(f"cannot read {file}: no such file. For a model on a hub, download its config.json first")
+        if not os.path.exists(file) and not is_hub_name(file):  # noqa: PTH110 - Path's can raise.
+            raise InputError(f"cannot read {file}: no such file. A model on the hub is named as owner/model")
         with contextlib.suppress(OSError):
             if output and output.samefile(source_file(file)):
                 raise InputError(f"-o {output} would overwrite an input; name another file")

@@ -9,7 +9,7 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,9 @@ from kernelpick.core.text import decode
 from kernelpick.engines.aiter.logs import is_log
 from kernelpick.engines.aiter.plan import plan_aiter
 from kernelpick.engines.aiter.plan_log import plan_log
+from kernelpick.engines.planner.checkpoint import Checkpoint, read_folder
 from kernelpick.engines.planner.draft import Draft
+from kernelpick.engines.planner.hub import fetch_checkpoint, fetch_config, is_hub_name
 from kernelpick.engines.planner.model import plan_model
 from kernelpick.engines.planner.options import Options
 from kernelpick.engines.planner.rows import RowCounts
@@ -52,10 +54,16 @@ class Plan:
             "name": self.name,
             "budget": self.draft.budget,
             "workloads": [family.to_dict() for family in self.draft.families.values()],
-            "skipped": [{"part": p, "reason": why} for why, parts in self.draft.skipped.items() for p in parts],
+            "skipped": _parts(self.draft.skipped | self.draft.doubted),
+            "unaccounted": _parts(self.draft.doubted),
             "assumed": list(self.draft.assumed),
+            "models": [model.to_dict() for model in self.draft.models],
             "lists": [tally.to_dict() for tally in self.lists],
         }
+
+
+def _parts(by_reason: Mapping[str, Iterable[str]]) -> list[dict[str, str]]:
+    return [{"part": part, "reason": reason} for reason, parts in by_reason.items() for part in parts]
 
 
 def source_file(path: Path) -> Path:
@@ -72,7 +80,7 @@ def plan_files(paths: Sequence[Path], options: Options) -> Plan:
     if options.target and (options.engine != "aiter" or options.target.backend != "hip"):
         raise InputError(f"--target is for --engine aiter, and names an AMD GPU such as mi355x; got {options.target}")
     for path in files:
-        with _opened(path) as stream:
+        with _opened(fetch_config(path.as_posix()) if is_hub_name(path) else path) as stream:
             if _is_log(path, stream.peek(), options):
                 lists.append(plan_log(stream, path, options, draft))
                 continue
@@ -81,7 +89,7 @@ def plan_files(paths: Sequence[Path], options: Options) -> Plan:
             raise InputError(f"{path} is empty. Name a model's config.json, an AITER list or a TunableOp file")
         if _JSON.search(text) or path.suffix.lower() == ".json":
             try:
-                plan_model(_document(text), options, draft)
+                plan_model(_name(path, Options()), _document(text), _checkpoint(path), options, draft)
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None
         else:
@@ -97,6 +105,12 @@ def plan_files(paths: Sequence[Path], options: Options) -> Plan:
     if not draft.families:
         raise InputError("\n  ".join(["nothing here can be tuned, so no campaign was written", *plan.remarks]))
     return plan
+
+
+def _checkpoint(config: Path) -> Checkpoint:
+    if is_hub_name(config):
+        return fetch_checkpoint(config.as_posix())
+    return read_folder(config.parent) if config.name == "config.json" else Checkpoint({})
 
 
 @contextlib.contextmanager
@@ -119,6 +133,7 @@ def _is_log(path: Path, head: bytes, options: Options) -> bool:
 
 def _name(path: Path, options: Options) -> str:
     stem = path.absolute().parent.name if path.stem.lower() == "config" else path.stem.removesuffix("_config")
+    stem = path.name if is_hub_name(path) else stem
     split = "".join(f"-{name}{ranks}" for name, ranks in (("tp", options.tp), ("ep", options.ep)) if ranks > 1)
     return (stem or "model") + split
 

@@ -61,7 +61,7 @@ def install_everything(torch: str) -> None:
         pip(*(requirement for requirement in extra if requirement.startswith("triton")))
         found = describe(PYTHON)
     # These extras name neither torch nor Triton.
-    pip(*EDITABLE, ".[rocm,server,postgres,ray,dev]")
+    pip(*EDITABLE, ".[rocm,server,postgres,ray,models,dev]")
     require_unchanged(PYTHON, found)
     print(f"installed into {VENV}", *(f"{name} {found.get(name, 'none')}" for name in ("torch", "triton")), sep="\n  ")
 

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Tests run side by side, and thread pools that spin for a busy core would drown the planted timings.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -11,6 +12,8 @@ from tests.support import interpreter
 from tests.support.harness import NO_SHARED
 from tests.support.kernel_checks import INTERPRETED, assert_each_variant_launched
 
+# The checkout is on the path, and transformers would take its `kernels` for Hugging Face's package of that name.
+sys.modules["kernels"] = None
 if INTERPRETED:
     interpreter.mend_bf16()
 

@@ -13,6 +13,7 @@ _MAX_SIZE = 2**24
 # What a size that shapes a layer is called. One that nothing has read is reported.
 _SHAPING = re.compile(
     r"expert|moe|mamba|ssm|latent|lora_rank|heads|head_dim|intermediate|ffn|per_layer|_layer_(period|step|indices)"
+    r"|^hidden_size|^num_hidden_layers|^vocab_size"
 )
 _SCALAR = re.compile(r"scal|factor|coef|limit|theta")
 T = TypeVar("T")
@@ -22,8 +23,10 @@ class Config:
     """Each getter takes all the names that a key goes by. Null and empty text are the same as absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.given = values
         self._prefix = prefix
         self._values: dict[str, Any] = {}
+        self._implied: Mapping[str, Any] = {}
         self._read: set[str] = set()
         for spelled, value in values.items():
             key = spelled.strip().lower()
@@ -45,11 +48,16 @@ class Config:
             if (value := convert(self._values[name])) is None:
                 raise InputError(f"{self._prefix}{name} must be {valid}, got {show(self._values[name])}")
             found[name] = value
-        first = next(iter(found.values()), None)
+        implied = (convert(self._implied[name]) for name in names if name in self._implied)
+        first = next(iter(found.values()) if found else implied, None)
         if any(value != first for value in found.values()):
             pairs = " and ".join(f"{self._prefix}{name} is {show(value)}" for name, value in found.items())
             raise InputError(f"{pairs}, but they name the same thing. Keep the right one")
         return first
+
+    def imply(self, values: Mapping[str, Any]) -> None:
+        """These answer for keys that are absent."""
+        self._implied = values
 
     def size(self, *names: str) -> int:
         """Zero if it is absent. It may be given once for each layer, if it is the same for all."""
@@ -59,7 +67,10 @@ class Config:
         if size := self.size(*names):
             return size
         others = f" (or {', '.join(names[1:])})" if names[1:] else ""
-        raise InputError(f"{self._prefix}{names[0]}{others} is missing or 0; add it")
+        words = {word.rstrip("s") for name in names for word in name.split("_")} - {"num", "n", "size", "per", "moe"}
+        alike = [key for key in self.unread() if words & {word.rstrip("s") for word in key.split("_")}]
+        hint = f". Plan has not placed {', '.join(map(show, alike[:5]))}, which may hold it" if alike else ""
+        raise InputError(f"{self._prefix}{names[0]}{others} is missing or 0; add it{hint}")
 
     def number(self, *names: str) -> float | None:
         return self._get(names, _number, "a number")
@@ -67,11 +78,23 @@ class Config:
     def flag(self, *names: str) -> bool | None:
         return self._get(names, _flag, "true or false")
 
+    def first_flag(self, *names: str) -> bool | None:
+        """Of keys that may differ, the first that is given."""
+        flags = (self.flag(name) for name in sorted(names, key=lambda name: name not in self))
+        return next((flag for flag in flags if flag is not None), None)
+
     def word(self, *names: str) -> str | None:
         return self._get(names, _name, "a plain name")
 
     def words(self, *names: str) -> list[str] | None:
         return self._get(names, lambda value: _each(_word, value), "a list of names")
+
+    def nested_words(self, *names: str) -> list[str] | None:
+        """A list among them counts as its items."""
+        return self._get(names, lambda value: _each(_word, _flat(value)), "a list of names")
+
+    def text(self, *names: str) -> str | None:
+        return self._get(names, lambda value: value.strip() if isinstance(value, str) else None, "text")
 
     def sizes(self, *names: str) -> list[int] | None:
         return self._get(names, lambda value: _each(_size, value), "a list of whole numbers")
@@ -93,6 +116,16 @@ class Config:
             for key, value in self._values.items()
             if key not in self._read and _SHAPING.search(key) and not _SCALAR.search(key) and _has_sizes(value)
         ]
+
+    def unread_collections(self) -> list[str]:
+        unread = (key for key, value in self._values.items() if isinstance(value, dict | list) and value)
+        return [self._prefix + key[:80] for key in unread if key not in self._read]
+
+
+def _flat(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return [item for some in value for item in (some if isinstance(some, list) else [some])]
 
 
 def _has_sizes(value: Any) -> bool:

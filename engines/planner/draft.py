@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from kernelpick.core.spec import imported
 from kernelpick.core.spec.fields import check_fields
 from kernelpick.core.spec.rules import parse_rule
 from kernelpick.core.values import Value, Values
+from kernelpick.engines.planner.coverage import Coverage
 from kernelpick.engines.tunableop import fields as tunableop
 from kernelpick.engines.vllm.triton_moe import fields as vllm
 from kernelpick.tuner.campaign.limits import MAX_BYTES, MAX_NAME, MAX_NODES, MAX_SIZES, MAX_WORKLOADS
@@ -32,12 +34,15 @@ class ModelCall(NamedTuple):
 
 @dataclass
 class DraftFamily:
-    """`shape` leaves out the defaults, and so the fields that the tuner chooses. `calls` has each token count."""
+    """`shape` leaves out the defaults, and so the fields that the tuner chooses.
+
+    `calls` has the calls at each token count, and `parts` those that each part makes.
+    """
 
     op: str
     shape: Values
     calls: dict[int, int] = field(default_factory=dict)
-    parts: dict[str, None] = field(default_factory=dict)
+    parts: Counter[str] = field(default_factory=Counter)
 
     def to_dict(self) -> dict[str, Any]:
         tokens = sorted(self.calls)
@@ -57,6 +62,8 @@ class Draft:
         self.families: dict[tuple[str, Values], DraftFamily] = {}
         self.skipped: dict[str, dict[str, None]] = {}
         self.assumed: dict[str, None] = {}
+        self.doubted: dict[str, dict[str, None]] = {}
+        self.models: list[Coverage] = []
 
     def key(self, call: ModelCall) -> tuple[str, Values]:
         """One spelling for the call's family. Raises `InputError` for one that the op does not take."""
@@ -76,20 +83,25 @@ class Draft:
             raise InputError(f"{call.op} {objection}")
         return call.op, Values({f.name: family[f.name] for f in fields if family[f.name] != f.default})
 
-    def add(self, call: ModelCall, tokens: Iterable[int], calls: int = 1) -> None:
-        """Skips the part if the op does not take its shape."""
+    def add(self, call: ModelCall, tokens: Iterable[int], calls: int = 1) -> bool:
+        """Skips the part, and gives False, if the op does not take its shape."""
         try:
             key = self.key(call)
         except InputError as error:
             self.skip(call.part, str(error))
-            return
+            return False
         family = self.families.setdefault(key, DraftFamily(*key))
-        family.parts[call.part] = None
+        family.parts[call.part] += calls
         for size in tokens:
             family.calls[size] = family.calls.get(size, 0) + calls
+        return True
 
     def skip(self, part: str, reason: str) -> None:
         self.skipped.setdefault(reason, {})[part] = None
+
+    def doubt(self, part: str, reason: str) -> None:
+        """For what the plan could not account for. What it skips, it understood."""
+        self.doubted.setdefault(reason, {})[_printable(part)] = None
 
     def assume(self, note: str) -> None:
         self.assumed[note] = None
@@ -97,7 +109,9 @@ class Draft:
     @property
     def remarks(self) -> list[str]:
         skipped = [f"skipped {', '.join(parts)}: {reason}" for reason, parts in self.skipped.items()]
-        return skipped + [f"assumed: {note}" for note in self.assumed]
+        doubted = [f"not accounted for: {', '.join(parts)}: {reason}" for reason, parts in self.doubted.items()]
+        covered = [_printable(remark) for model in self.models for remark in model.remarks]
+        return [*skipped, *(f"assumed: {note}" for note in self.assumed), *doubted, *covered]
 
     @property
     def budget(self) -> str:

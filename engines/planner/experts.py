@@ -20,6 +20,7 @@ class Experts(NamedTuple):
     activation: str
     dtype: str
     ranks: int = 1
+    is_gated: bool = True
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -29,6 +30,8 @@ class Experts(NamedTuple):
 def mxfp4_calls(experts: Experts) -> list[ModelCall]:
     """Those of `kernels.moe_experts`. The layout is left to the tuner."""
     _expect_bf16(experts)
+    if not experts.is_gated:
+        raise InputError(f"they have no gate, with {experts.activation}, and moe_stage1 is gated")
     return [
         ModelCall("expert sorting", "moe_sort", {"experts": experts.held, "top_k": experts.top_k}),
         ModelCall("experts' gate and up", "moe_stage1", {**experts.sizes, "activation": experts.activation}),
@@ -39,6 +42,8 @@ def mxfp4_calls(experts: Experts) -> list[ModelCall]:
 def vllm_call(experts: Experts, method: str | None, block: Sequence[int]) -> ModelCall:
     """`method` is how the weights are quantised, if they are, with a scale for each `block`."""
     _expect_bf16(experts)
+    if not experts.is_gated:
+        raise InputError(f"they have no gate, and {vllm.NAME} is timed with one, on twice the columns")
     if method and (method, *block) != ("fp8", vllm.SCALE_BLOCK, vllm.SCALE_BLOCK):
         raise InputError(f"the weights are {method}, and {vllm.NAME} takes bf16, or FP8 in blocks of 128 x 128")
     dtype = "fp8_block" if method else "bf16"

@@ -1,31 +1,39 @@
-"""One GPU's share of a model: what the planning of each kind of layer works with."""
+"""One GPU's share of a model: what the planning of each kind of block works with."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.values import Value
 from kernelpick.engines.planner.config import Config
+from kernelpick.engines.planner.coverage import Coverage
 from kernelpick.engines.planner.draft import Draft, ModelCall
+from kernelpick.engines.planner.names import OUTSIDE, spellings
 from kernelpick.engines.planner.options import DECODE_TOKENS, TOKENS, Options
-from kernelpick.engines.planner.quantization import Quantization
+from kernelpick.engines.planner.quantization import Quantization, Storage
+
+Layers = Sequence[int]
 
 
 @dataclass(frozen=True)
 class Rank:
-    """`calls`, here and wherever layers are planned, is how many layers of one forward pass make a call."""
+    """`layers`, here and wherever blocks are planned, has the number of the layer for each call in a forward pass."""
 
     config: Config
     quantization: Quantization
     options: Options
     draft: Draft
+    coverage: Coverage
     hidden: int
     dtype: str
 
-    def add(self, part: str, op: str, calls: int, per_request: bool = False, **shape: Value) -> None:
+    def add(self, part: str, op: str, calls: int, per_request: bool = False, **shape: Value) -> bool:
         """A call that is `per_request` sees one row of each request, and so no prefill chunk."""
-        self.draft.add(ModelCall(part, op, shape), self.options.sizes(DECODE_TOKENS if per_request else TOKENS), calls)
+        tokens = self.options.sizes(DECODE_TOKENS if per_request else TOKENS)
+        return self.draft.add(ModelCall(part, op, shape), tokens, calls)
 
     def shard(self, size: int, what: str) -> int:
         if size % self.options.tp:
@@ -33,16 +41,58 @@ class Rank:
             raise InputError(f"--tp {self.options.tp} does not divide the {size} {what}. It would with: {valid}")
         return size // self.options.tp
 
-    def linear(self, part: str, calls: int, n: int, k: int, *modules: str, bias: bool = False) -> None:
-        """`modules` are the paths that checkpoints give it in a layer. With none, it is never quantised."""
-        methods = self.quantization.by_layer(*modules) if modules and not self.options.dequantized else [None]
-        if all(methods) and self.options.engine != "vllm":
-            self.draft.skip(part, f"the weights are {methods[0]}, and gemm takes bf16 or fp16. See --dequantized")
-        else:
-            self.add(part, "gemm", calls, n=n, k=k, dtype=self.dtype, bias=bias)
+    def shard_or_copy(self, size: int, what: str) -> int:
+        """With fewer than there are ranks, each rank holds a copy of one."""
+        return 1 if self.options.tp % size == 0 else self.shard(size, what)
 
-    def output(self, part: str, calls: int, k: int, *modules: str, bias: bool = False) -> None:
-        """A projection back to the hidden size. The ranks' results are summed, so only the first adds the bias."""
-        self.linear(part, calls, self.hidden, k, *modules, bias=bias)
+    def stored(self, layers: Layers, *modules: str) -> Counter[Storage | None]:
+        """How many of the layers store a weight in each way. `modules` are the paths of its pieces in a layer."""
+        return Counter(self.quantization.by_layer(layers, *modules))
+
+    def weigh(self, weights: float, storage: Storage | None, is_covered: bool) -> None:
+        self.coverage.total += size_of(weights, storage)
+        self.coverage.covered += size_of(weights, storage) * is_covered
+
+    def linear(self, part: str, layers: Layers, n: int, k: int, *modules: str, bias: bool = False) -> None:
+        for storage, calls in self.stored(layers, *modules).items():
+            storage = None if self.options.dequantized else storage
+            self.weigh(calls * n * k, storage, self._gemm(part, calls, n, k, storage, bias, OUTSIDE in layers))
+        if self.coverage.layers_from == "keys" and OUTSIDE not in layers:
+            self._check(part, layers, n * k, modules)
+
+    def output(self, part: str, layers: Layers, k: int, *modules: str, bias: bool = False, n: int = 0) -> None:
+        """A projection whose ranks' results are summed, so that only the first adds the bias."""
+        self.linear(part, layers, n or self.hidden, k, *modules, bias=bias)
         if bias and self.options.tp > 1:
-            self.linear(f"{part} on the other ranks", calls, self.hidden, k, *modules)
+            self.alternative(f"{part} on the other ranks", layers, n or self.hidden, k, *modules)
+
+    def alternative(self, part: str, layers: Layers, n: int, k: int, *modules: str, bias: bool = False) -> None:
+        """Another form of a projection whose weights are counted already."""
+        for storage, calls in self.stored(layers, *modules).items():
+            self._gemm(part, calls, n, k, None if self.options.dequantized else storage, bias, False)
+
+    def unaccounted(self, part: str, reason: str) -> None:
+        """For what is of unknown size."""
+        self.draft.doubt(part, reason)
+        self.coverage.is_whole = False
+
+    def _gemm(self, part: str, calls: int, n: int, k: int, storage: Storage | None, bias: bool, is_last: bool) -> bool:
+        if storage and self.options.engine != "vllm":
+            self.draft.skip(part, f"the weights are {storage.method}, and gemm takes bf16 or fp16. See --dequantized")
+            return False
+        return self.add(part, "gemm", calls, is_last, n=n, k=k, dtype=self.dtype, bias=bias)
+
+    def _check(self, part: str, layers: Layers, size: int, modules: Sequence[str]) -> None:
+        """Holds a reading against the checkpoint. A rank has from its share of a weight to all, and some padding."""
+        names = spellings(*modules)
+        for layer in layers:
+            weights = self.quantization.weights(layer, names)
+            if weights and all(weight.values.dtype.startswith(("F8", "F16", "F32", "BF")) for weight in weights):
+                held = sum(weight.size for weight in weights)
+                if not 0.99 * size <= held <= size * self.options.tp:
+                    self.unaccounted(part, "the checkpoint has another size than the keys give, so the shape is wrong")
+
+
+def size_of(weights: float, storage: Storage | None) -> float:
+    """In bytes. An engine loads floats of any dtype in 16 bits."""
+    return weights * (storage.bits if storage else 16) / 8

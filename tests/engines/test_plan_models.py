@@ -33,6 +33,11 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 OPS = shipped().ops
 
 
+@pytest.fixture(autouse=True)
+def without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernelpick.engines.planner.modules.build", None)
+
+
 @pytest.fixture
 def plan(tmp_path):
     def of(config, **options):
@@ -45,7 +50,7 @@ def plan(tmp_path):
 
 def parts(plan, part):
     """The shapes planned for a part, each with the number of layers that call it."""
-    return [(dict(f.shape), f.calls[1]) for f in plan.draft.families.values() if part in f.parts]
+    return [(dict(f.shape), f.parts[part]) for f in plan.draft.families.values() if part in f.parts]
 
 
 def why_not(plan, part):
@@ -101,7 +106,7 @@ def test_per_layer_keys(plan):
 
 
 def test_the_families_are_those_that_the_kernels_ask_for(plan, tmp_path, monkeypatch):
-    config = SPARSE | DELTA_NET | {"swiglu_limit": 7.0, "mlp_only_layers": [0], "use_head_wise_attn_gate": True}
+    config = SPARSE | DELTA_NET | {"swiglu_alpha": 1.702, "mlp_only_layers": [0], "use_head_wise_attn_gate": True}
     families = {(p.spec.name, p.family) for p in accepted(plan({"text_config": config}, tp=2), tmp_path)}
     asked = set()
 
@@ -190,6 +195,7 @@ def test_an_exclusion_reaches_only_its_own_layer(plan, pattern):
         ({"mlp_hidden_act": "relu2"}, {"hidden_act": "relu2"}),
         ({"attention_bias": True, "attention_out_bias": False}, {"qkv_bias": True}),
         ({"intermediate_size_mlp": 512}, {}),
+        ({"top_k_experts": 2, "num_experts_per_tok": None}, {}),
     ],
 )
 def test_other_names_for_the_same_layers(plan, keys, same):
@@ -211,7 +217,7 @@ def test_an_mlp_that_may_have_no_gate_is_planned_both_ways(plan):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("moe_config", {"count": 8}), ("per_layer_config", {"5": {"head_dim": 8}}), ("heads_by_layer", [8, 16])],
+    [("moe_config", {"count": 8}), ("per_layer_sizes", {"5": {"head_dim": 8}}), ("heads_by_layer", [8, 16])],
 )
 def test_sizes_in_an_unknown_section_or_list_are_reported(plan, key, value):
     assert "does not know this key" in why_not(plan(DENSE | {key: value, "pruned_heads": {}}), key)
@@ -231,6 +237,75 @@ def test_vllm_takes_the_experts_as_they_are_stored(plan):
         plan(SPARSE | {"quantization_config": {"quant_method": "mxfp4"}}, engine="vllm")
 
 
+@pytest.mark.parametrize(
+    ("keys", "attention", "routers", "mlps"),
+    [
+        ({"hybrid_override_pattern": "ME*EM-M*"}, 2, 2, 1),
+        ({"layers_block_type": ["mamba", "moe", "attention", "mlp"] * 2, "num_hidden_layers": None}, 2, 2, 2),
+        ({"attn_layer_period": 8, "attn_layer_offset": 4, "expert_layer_period": 4, "expert_layer_offset": 1}, 1, 2, 6),
+        ({"attn_layer_indices": [1, 4, 7], "num_dense_layers": 1}, 3, 7, 1),
+        ({"full_attn_idxs": [2], "enable_moe_block": True}, 1, 8, 8),
+    ],
+)
+def test_a_hybrid_counts_each_kind_of_layer_and_names_the_unknown_ones(plan, keys, attention, routers, mlps):
+    planned = plan(SPARSE | keys)
+    counts = [parts(planned, part)[0][1] for part in ("attention qkv", "router", "MLP down")]
+    assert counts == [attention, routers, mlps]
+    assert any("layers of type" in each["part"] for each in planned.to_dict()["unaccounted"])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"global_head_dim": 128, "num_global_key_value_heads": 1},
+        {"per_layer_config": {layer: {"head_dim": 128, "num_key_value_heads": 1} for layer in ("03", "7")}},
+        {"head_dim": 128, "num_key_value_heads": 1, "swa_head_dim": 64, "swa_num_key_value_heads": 2},
+    ],
+)
+def test_some_layers_have_heads_of_their_own(plan, keys):
+    planned = plan(DENSE | {"layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 2} | keys)
+    assert parts(planned, "attention qkv") == [({"n": 12 * 64, "k": 256}, 6), ({"n": 10 * 128, "k": 256}, 2)]
+
+
+def test_a_limit_is_a_clamped_silu_except_in_gpt_oss(plan):
+    clamped = SPARSE | {"swiglu_limit": 7.0, "n_shared_experts": 1}
+    assert "clamped_silu" in why_not(plan(clamped), "the experts")
+    assert "clamped_silu" in why_not(plan(clamped), "shared expert activation")
+    assert parts(plan(clamped | {"model_type": "gpt_oss"}), "experts' gate and up")[0][0]["activation"] == "gpt_oss"
+
+
+def test_experts_without_a_gate_never_get_a_gated_workload(plan):
+    with pytest.raises(InputError, match="skipped the experts: they have no gate"):
+        plan(SPARSE | {"mlp_hidden_act": "relu2"}, engine="vllm")
+    assert "the experts have a gate, as is usual" in " ".join(
+        plan(SPARSE | {"hidden_act": "gelu"}, engine="vllm").remarks
+    )
+
+
+def test_a_reading_says_that_it_is_one_and_whether_it_was_checked(plan):
+    def unaccounted(config):
+        return [each["part"] for each in plan(config).to_dict()["unaccounted"]]
+
+    assert "a reading of the config's keys, since it has no model_type" in " ".join(plan(DENSE).remarks)
+    assert unaccounted(DENSE | {"model_type": "llama"}) == []
+    assert unaccounted(DENSE | {"model_type": "novel"}) == ["what only the code of 'novel' says"]
+    assert unaccounted({k: v for k, v in DENSE.items() if k != "head_dim"} | {"model_type": "gemma2"}) == ["head_dim"]
+
+
+def test_the_covered_share_is_of_the_bytes_that_one_token_reads(plan):
+    def coverage(config, **options):
+        [model] = plan(config, **options).to_dict()["models"]
+        return model["weight_bytes"], model["covered"], model["covered_if_converted"]
+
+    attention, router, experts, head = 8 * (768 + 512) * 256, 8 * 16 * 256, 8 * 2 * 3 * 256 * 256, 1024 * 256
+    total = 2 * (attention + router + experts + head)
+    assert coverage(SPARSE) == (total, round(1 - 2 * experts / total, 4), 1)
+    assert coverage(SPARSE, engine="vllm")[:2] == (total, round(2 * experts / total, 4))
+    assert coverage(SPARSE, tp=2, ep=2)[0] == total / 2 + router
+    total -= attention + experts
+    assert coverage(SPARSE | {"quantization_config": FP8})[:2] == (total, round(2 * (router + head) / total, 4))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_people_save_it(plan, encoding):
     typed = {key.upper(): str(value) for key, value in SPARSE.items()} | {"HIDDEN_SIZE": 256.0}
@@ -246,6 +321,8 @@ def test_a_config_as_people_save_it(plan, encoding):
         (SPARSE, {"tp": 4, "ep": 3}, "--ep 3 must divide --tp 4"),
         (SPARSE | {"n_routed_experts": 32}, {}, "n_routed_experts is 32 and num_experts is 16"),
         (SPARSE | {"num_experts_per_tok": None}, {}, "num_experts_per_tok (or num_experts_per_token"),
+        (SPARSE | {"num_experts_per_tok": None, "active_experts": 2}, {}, "not placed 'active_experts'"),
+        (SPARSE | {"hybrid_override_pattern": "MEX"}, {}, "hybrid_override_pattern has 'X'"),
         (SPARSE | {"num_experts": None}, {}, "n_routed_experts (or num_experts"),
         ({"text_config": DENSE | {"hidden_size": 2.5}}, {}, "text_config.hidden_size must be a whole number"),
         (SPARSE | {"num_experts": [8, 16]}, {}, "num_experts must be a whole number"),
@@ -268,6 +345,7 @@ def test_any_config_is_refused_or_makes_a_campaign_that_tune_accepts(plan, tmp_p
     draw = random.Random(0)
     whole = SPARSE | DELTA_NET | {"quantization_config": FP8, "n_shared_experts": 1, "n_group": 4, "topk_group": 2}
     keys = [*whole, "layer_types", "kv_lora_rank", "moe_layer_freq", "swiglu_limits", "scoring_func", "text_config"]
+    keys += ["hybrid_override_pattern", "per_layer_config", "expert_dtype", "model_type", "num_kv_shared_layers"]
     values = [None, 0, 1, 3, 96, -1, 2**24, 1e400, True, "sigmoid", "a: b", [], [0], [[1]], {}, {"format": 1}]
     made = 0
     for _ in range(120):
