@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from kernelpick.core.snapshot.trial import INTERPRETED
 from kernelpick.core.snapshot.winners import Promotion, Subject
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Values
-from kernelpick.store import heartbeats, outcomes, records, rows, tables
+from kernelpick.store import encoding, heartbeats, outcomes, records, rows, tables
 from kernelpick.store.encoding import utc
 from kernelpick.store.members import MEMBER, PROMOTIONS, View
 from kernelpick.store.outcomes import Described, Failures
@@ -33,8 +34,8 @@ class FamilyProgress:
     Attributes:
         trials: Without the `finals`, as in the tuner's own count. `new` of them are the latest run's.
         passed: Of both kinds.
-        promotion: The run's own, or else the one that stood at its end, since a run promotes only what it changes.
-        result: What was recorded with that. `is_own` says whether by this campaign.
+        row: The run's own promotion, or else the one that stood at its end, since a run promotes only what it changes.
+            Its JSON is read on demand. `is_own` says whether this campaign made it.
         entered: The channels that the promotion has entered, each with whether a rollback withdrew it.
     """
 
@@ -46,10 +47,25 @@ class FamilyProgress:
     passed: int
     is_rehearsal: bool
     failures: Failures
-    promotion: Promotion | None
-    result: Mapping[str, Any]
+    row: Mapping[str, Any] | None
     is_own: bool
     entered: Mapping[str, bool]
+
+    @property
+    def has_winners(self) -> bool:
+        return bool(self.row and self.row["winners"] != "[]")
+
+    @functools.cached_property
+    def promotion(self) -> Promotion | None:
+        if self.row is None:
+            return None
+        lists = {name: encoding.loads(self.row[name]) for name in ("winners", "barred")}
+        return rows.promotion_from(rows.subject_row(self.subject) | lists)
+
+    @functools.cached_property
+    def result(self) -> Mapping[str, Any]:
+        """What was recorded with the promotion."""
+        return dict(encoding.loads(self.row["results"])) if self.row else {}
 
 
 @dataclass(frozen=True)
@@ -122,13 +138,15 @@ def _families(
     own = {row.subject_id: row for row in connection.execute(promoted.where(_PROMOTION.campaign_id.in_(runs)))}
     chosen = {key: row.id for key, row in own.items()} | _standing_then(connection, run, {each.op for each in planned})
     chosen |= {key: row.id for key, row in own.items() if row.campaign_id == run["id"]}
-    known = _by_id(connection, tables.subjects, sorted(counts.keys() | chosen.keys()))
+    known = _by_id(connection, list(tables.subjects.c), sorted(counts.keys() | chosen.keys()))
     subjects = {
         id_: subject
         for id_, row in sorted(known.items())
         if (subject := rows.subject_from(row)) in planned or not planned or counts[id_]["new"]
     }
-    promotions = _by_id(connection, tables.promotions, [chosen[id_] for id_ in subjects if id_ in chosen])
+    texts = (sa.cast(_PROMOTION[name], sa.Text).label(name) for name in ("winners", "barred", "results"))
+    columns = [_PROMOTION.id, _PROMOTION.campaign_id, *texts]
+    promotions = _by_id(connection, columns, [chosen[id_] for id_ in subjects if id_ in chosen])
     entered = _entered(connection, list(promotions))
     failures, families = outcomes.failures(connection, runs, subjects, described), []
     for id_, subject in subjects.items():
@@ -136,8 +154,7 @@ def _families(
         family = FamilyProgress(
             id_, subject, tally["trials"], tally["new"], tally["finals"], tally["passed"], bool(tally["rehearsed"]),
             failures=failures.get(id_, Failures()),
-            promotion=rows.promotion_from({**known[id_], **row}) if row else None,
-            result=row["results"] if row else {},
+            row=row,
             is_own=bool(row and row["campaign_id"] in runs),
             entered=entered[row["id"]] if row else {},
         )  # fmt: skip
@@ -158,8 +175,9 @@ def _counts(connection: sa.Connection, runs: Sequence[int]) -> dict[int, Counter
     return counts
 
 
-def _by_id(connection: sa.Connection, table: sa.Table, ids: Sequence[int]) -> dict[int, Mapping[Any, Any]]:
-    queries = (sa.select(table).where(table.c.id.in_(batch)) for batch in records.batches(ids))
+def _by_id(connection: sa.Connection, columns: Sequence[Any], ids: Sequence[int]) -> dict[int, Mapping[Any, Any]]:
+    """The first column is the id."""
+    queries = (sa.select(*columns).where(columns[0].in_(batch)) for batch in records.batches(ids))
     return {row["id"]: row for query in queries for row in connection.execute(query).mappings()}
 
 

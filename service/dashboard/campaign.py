@@ -15,6 +15,7 @@ from kernelpick.core.values import Candidate
 from kernelpick.service.dashboard.charts import COLOURS, Chart, Series, colour
 from kernelpick.service.dashboard.family import Winners, winners_of
 from kernelpick.service.dashboard.importance import Importance, importances
+from kernelpick.service.dashboard.index import PAGE
 from kernelpick.service.dashboard.rendering import microseconds, render
 from kernelpick.service.dashboard.states import HELD, State, States
 from kernelpick.service.dashboard.status import status_of
@@ -57,12 +58,22 @@ class SearchView:
     spilling: int
 
 
-def overall(store: Store, progress: Progress) -> dict[str, Any]:
-    """What the page and both reports show. `results` are by family, and `held` names the channels that hold any."""
-    states = States(store)
-    results = {f.id: _result(progress, f, f.promotion, states) for f in progress.families if f.promotion}
+def overall(store: Store, progress: Progress, page: int | None = None) -> dict[str, Any]:
+    """What the page and both reports show. A `page` has only some of the `lines`.
+
+    `results` are by family, and `held` names the channels that hold any of them.
+    """
+    states, status = States(store), status_of(progress)
+    last = max(1, -(len(status.lines) // -PAGE))
+    number = min(max(page or 1, 1), last)
+    lines = status.lines if page is None else status.lines[(number - 1) * PAGE : number * PAGE]
+    families = (line.family for line in lines if line.family)
+    results = {f.id: _result(progress, f, f.promotion, states) for f in families if f.promotion}
     held = {name for each in results.values() for state in each.states if state.word == HELD for name in state.channels}
-    return {"progress": progress, "status": status_of(progress), "results": results, "held": sorted(held)}
+    return {
+        "progress": progress, "status": status, "lines": lines, "number": number, "last": last,
+        "results": results, "held": sorted(held),
+    }  # fmt: skip
 
 
 def _result(progress: Progress, family: FamilyProgress, promotion: Promotion, states: States) -> ResultView:

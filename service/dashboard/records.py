@@ -51,10 +51,10 @@ class RecordPages:
         store, run = self._store, number_in(query, "id")
         if (progress := store.progress(run)) is None:
             raise NotFound(f"there is no campaign {run}. See Campaigns")
-        shown, wanted = campaign.overall(store, progress), number_in(query, "family", 0)
+        shown, wanted = campaign.overall(store, progress, number_in(query, "page", 1)), number_in(query, "family", 0)
         # By default the first; in a running campaign, one that is under way.
-        is_running = progress.status == "running"
-        ranked = sorted(progress.families, key=lambda f: (f.id != wanted, is_running and (f.is_own or not f.new)))
+        is_running, families = progress.status == "running", [line.family for line in shown["lines"] if line.family]
+        ranked = sorted(families, key=lambda f: (f.id != wanted, is_running and (f.is_own or not f.new)))
         search = campaign.search_of(store, progress, ranked[0]) if ranked else None
         return self._render("campaign", search=search, **shown)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,16 +32,17 @@ class States:
     def __init__(self, store: Store) -> None:
         self._live = {channel: store.on(channel).live_snapshot() for channel in store.channels()}
         self._pending = functools.cache(lambda channel: store.on(channel).compose())
+        self._winners = functools.cache(_winners)
 
     def of(self, family: FamilyProgress, winner: Winner, tokens: int) -> Sequence[State]:
         found: dict[str, list[str]] = defaultdict(list)
         for channel, snapshot in self._live.items():
-            if _holds(snapshot, family.subject, winner, tokens):
+            if _holds(self._winners(snapshot, family.subject), winner, tokens):
                 word = LIVE if _answers(snapshot, family.subject, winner, tokens) else OVERRIDDEN
             # A channel gives up what stable takes from it.
             elif channel not in family.entered or (channel != STABLE and STABLE in family.entered):
                 continue
-            elif _holds(self._pending(channel), family.subject, winner, tokens):
+            elif _holds(self._winners(self._pending(channel), family.subject), winner, tokens):
                 word = HELD
             else:
                 word = WITHDRAWN if family.entered[channel] else REPLACED
@@ -50,15 +50,16 @@ class States:
         return [State(word, tuple(channels)) for word, channels in found.items()]
 
 
-def _holds(snapshot: Snapshot, subject: Subject, winner: Winner, tokens: int) -> bool:
+def _winners(snapshot: Snapshot, subject: Subject) -> Sequence[Winner]:
     spec = snapshot.ops.get(subject.op)
     gained = {field.name: field.default for field in (spec.fields if spec else ()) if field.default is not None}
-    own = (p for p in snapshot.promotions_of(subject.op, Values(gained | subject.family)) if p.subject == subject)
-    return any(
-        each.low <= tokens <= each.high and (each.candidate, each.source) == (winner.candidate, winner.source)
-        for promotion in itertools.islice(own, 1)
-        for each in promotion.winners
-    )
+    own = snapshot.promotions_of(subject.op, Values(gained | subject.family))
+    return next((list(promotion.winners) for promotion in own if promotion.subject == subject), [])
+
+
+def _holds(winners: Sequence[Winner], winner: Winner, tokens: int) -> bool:
+    found = (each for each in winners if each.low <= tokens <= each.high)
+    return any((each.candidate, each.source) == (winner.candidate, winner.source) for each in found)
 
 
 def _answers(snapshot: Snapshot, subject: Subject, winner: Winner, tokens: int) -> bool:

@@ -28,7 +28,7 @@ class Line:
 
     @property
     def has_winners(self) -> bool:
-        return bool(self.family and self.family.promotion and self.family.promotion.winners)
+        return bool(self.family and self.family.has_winners)
 
     @property
     def is_tried(self) -> bool:
@@ -94,10 +94,10 @@ def status_of(progress: Progress) -> Status:
 
 
 def _line(subject: Subject, family: FamilyProgress | None, sizes: Sequence[int], is_left_alone: bool) -> Line:
-    winners = family.promotion.winners if family and family.promotion else ()
+    winners = family.promotion.winners if sizes and family and family.promotion else ()
     # What this campaign won counts even if a rollback has withdrawn it since.
     missing = [n for n in sizes if not any(n in winner.latency_us for winner in winners)]
-    recorded = family.result.get("sizes", ()) if family and family.is_own else ()
+    recorded = family.result.get("sizes", ()) if missing and family and family.is_own else ()
     faults = [s["outcome"] for s in recorded if s["tokens"] in missing and s["outcome"] != trial.OUT_OF_BUDGET]
     if family and family.trials and not family.passed:
         faults.append("every candidate failed")

@@ -106,6 +106,8 @@ def tuned(tmp_path_factory):
         store.add_builds(subject, [Build(good, "", "ok", "", {"vgprs": 200, "spills": 13})])
         for changes in ({"decode_speedup": 1.1}, {}, {"target": "h200", "agrees": False}):
             store.add_comparison(COMPARISON | changes)
+    with sa.create_engine(f"sqlite:///{db}").begin() as connection:  # However long the tests take, it is under way.
+        connection.execute(tables.campaigns.update().values(heartbeat_at=datetime.now(UTC) + timedelta(hours=1)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELPICK_TOKEN", TOKEN)
         with server(db) as url:
@@ -247,7 +249,7 @@ def test_while_the_database_hangs_pages_go_on_or_say_so(kind, db, monkeypatch):
 
 
 def test_a_family_that_is_stale_for_an_engine_says_so_everywhere(page, tuned):
-    page.goto(f"{tuned[1]}/families")
+    page.goto(f"{tuned[1]}/families?target=mi355x")
     page.select_option("[name=only]", "stale")
     page.click("button")
     assert (text(page, "h1"), page.locator(".tag", has_text="stale").count()) == ("Families 1", 1)
@@ -300,10 +302,13 @@ def test_imported_families_and_the_history(page, tuned):
 def test_many_families_are_paged(page, db):
     publish(db, range(130))
     with server(db) as url:
-        page.goto(f"{url}/families?target={TARGET}")
-        first = page.locator("td a").all_inner_texts()
-        page.click("text=Next")
-        assert (len(first), len({*first, *page.locator("td a").all_inner_texts()})) == (100, 130)
+        for path in (f"families?target={TARGET}", "campaign?id=1"):
+            page.goto(f"{url}/{path}")
+            first = page.locator("td a").all_inner_texts()
+            page.click("text=Next")
+            assert (len(first), len({*first, *page.locator("td a").all_inner_texts()})) == (100, 130)
+        page.click("td a >> nth=-1")
+        assert "experts=1040" in text(page, "h2")
 
 
 def test_an_empty_database_says_what_to_do(page, db):
