@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kernelpick.core.hardware.target import PRODUCTS, Target, parse_target
+from kernelpick.core.hardware.target import Target, parse_target
 from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.spec.fields import MAX_SIZE
 from kernelpick.core.values import Candidate, Values, content_hash, spell
@@ -14,6 +14,8 @@ from kernelpick.core.values import Candidate, Values, content_hash, spell
 MAX_REASON = 500
 # The toolchain of a stand-in. It names no version, so it is never stale.
 STAND_IN = Values(stands_for="force")
+# That release refuses a whole snapshot that names any other.
+_RELEASED_PRODUCTS = ("h100", "h200", "mi300a", "mi300x", "mi308x", "mi325x", "mi350x", "mi355x")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ class Override:
         """A force as winners, for the resolver of 0.1.0. It knows no overrides, nor any evidence below `imported`."""
         if self.kind == "force" and self.source and not self.is_banned(others):
             winner = Winner(self.low, self.high, self.candidate, self.source, {}, "imported")
-            for target in dict.fromkeys([self.target, *map(parse_target, PRODUCTS)]):
+            for target in dict.fromkeys([self.target, *map(parse_target, _RELEASED_PRODUCTS)]):
                 if self.reaches(self.op, self.family, target):
                     yield Promotion(Subject(self.op, self.family, target, STAND_IN), [winner])
 
