@@ -100,8 +100,7 @@ def tuning_progress(ray: str | None, until_stopped: bool = False) -> Iterator[An
     try:
         if ray is None:
             warm_up()
-        # These load while the workers' server imports torch.
-        from kernelpick.store import migrate  # noqa: F401
+        # This loads while the workers' server imports torch.
         from kernelpick.tuner.workflows import tuning  # noqa: F401
 
         gc.freeze()  # Or each full collection, and the exit, would walk all that was imported.

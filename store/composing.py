@@ -27,6 +27,7 @@ from kernelpick.core.snapshot.overriding import overridden_rows, without_forbidd
 from kernelpick.core.snapshot.trial import UNSAFE, Trial
 from kernelpick.core.snapshot.winners import Promotion, Subject
 from kernelpick.core.spec.imported import OPS as IMPORTED_OPS
+from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import canonical_json
 from kernelpick.store import documents, imports, records, standing, tables
 from kernelpick.store.documents import Composition, Leaf, Manifest, Shelf
@@ -46,6 +47,15 @@ def draft(
     return _Composer(connection, view).draft(shelf, base, changed)
 
 
+def _as_stored(spec: OpSpec) -> Any:
+    return json.loads(canonical_json(spec.to_dict()))
+
+
+@functools.lru_cache(maxsize=1)
+def _described(snapshot: Snapshot) -> dict[str, Any]:
+    return {name: _as_stored(spec) for name, spec in snapshot.ops.items()}
+
+
 class _Composer:
     def __init__(self, connection: sa.Connection, view: View) -> None:
         self._connection, self._view = connection, view
@@ -56,7 +66,8 @@ class _Composer:
         self._pieces: dict[str, bytes] = {}
 
     def draft(self, shelf: Shelf, base: Manifest | None, changed: Sequence[Member]) -> Composition:
-        ops = json.loads(canonical_json({name: spec.to_dict() for name, spec in self._ops.items()}))
+        own, known = shipped().ops, _described(shipped())
+        ops = {name: known[name] if spec is own.get(name) else _as_stored(spec) for name, spec in self._ops.items()}
         ops_hash, dirty = self._add(canonical_json(ops)), self._places_of(changed)
         if base and base.ops != ops_hash:
             before = shelf.described(self._connection, base, {})
@@ -66,10 +77,10 @@ class _Composer:
         leaves = self._leaves("", base.leaves if base and "" not in base.leaves else {}, sorted(dirty))
         roots: Mapping[str, str] = {}
         if "" not in leaves:
-            own = Snapshot((), (), shipped().compiled, overrides=self._overrides).parts()
+            rest = Snapshot((), (), shipped().compiled, overrides=self._overrides).parts()
             archs = {places.arch_of(name) for leaf in leaves.values() for name in leaf.parts}
             empty = dict.fromkeys(archs, write_part(Part((), (), ())))
-            roots = self._leaf(0, {**empty, **own}).parts
+            roots = self._leaf(0, {**empty, **rest}).parts
         if sum(leaf.length for leaf in leaves.values()) > MAX_BYTES:
             raise InputError(f"the snapshot would be over its limit of {MAX_BYTES >> 20} MiB. Use a second database")
         manifest = Manifest(ops_hash, roots, leaves)

@@ -28,6 +28,7 @@ REVISIONS = sorted(file.name[:4] for file in _MIGRATIONS.joinpath("versions").it
 _RESTORE = "Restore it from a backup, or name another with --db"
 # Other programs use Alembic too, and number their revisions alike. Every revision of ours has these tables.
 _LANDMARKS = {"subjects", "promotions"}
+_VERSION = sa.Table("alembic_version", sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True))
 _RETRY_S = 0.25
 _log = logging.getLogger("kernelpick")
 
@@ -115,16 +116,22 @@ class Database:
         with self.transaction(Access.READ) as connection:
             if self._is_current(connection):
                 return
-        from kernelpick.store import migrate
-
         with self.transaction(Access.HISTORY) as connection:
-            if not self._is_current(connection):  # Another process may have done it meanwhile.
+            if self._is_current(connection):  # Another process has done it meanwhile.
+                return
+            if sa.inspect(connection).get_table_names():
+                from kernelpick.store import migrate
+
                 migrate.upgrade(connection, str(_MIGRATIONS))
+            else:  # Several times quicker than going through every revision.
+                metadata.create_all(connection, checkfirst=False)
+                _VERSION.create(connection)
+                connection.execute(_VERSION.insert().values(version_num=REVISIONS[-1]))
 
     def _is_current(self, connection: sa.Connection) -> bool:
         inspector = sa.inspect(connection)
         tables = {*inspector.get_table_names(), *inspector.get_view_names()}
-        revision = "alembic_version" in tables and connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+        revision = "alembic_version" in tables and connection.scalar(sa.select(_VERSION))
         if (tables and not revision) or (tables - {"alembic_version"} and not tables & _LANDMARKS):
             raise InputError(
                 f"{self.name} is another program's database, and was left untouched. Name another with --db"

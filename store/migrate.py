@@ -1,4 +1,4 @@
-"""Creating and upgrading the schema. Alembic is slow to import, so only what may need it imports this."""
+"""Upgrading the schema. Alembic is slow to import, so only what needs it imports this."""
 
 from __future__ import annotations
 

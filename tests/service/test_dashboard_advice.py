@@ -98,7 +98,7 @@ def test_imported_rows_are_renewed_by_an_import(db, canary, tmp_path):
 
 
 def test_a_recorded_launch_is_tuned_only_from_a_recording(db, canary):
-    spec = replace(toy.with_variant(toy.ROWS, source="edited"), launch={"kernel": "k"})
+    spec = replace(toy.with_variant(toy.ROWS, source="edited"), launch={"recording": "r"})
     canary.promote(toy.begin(canary, spec), toy.promotion("mi355x", toy.winner(1, 8)), {})
     canary.publish("a recording")
     canary.add_usage([Usage("toy", "mi355x", Values(), spec.shape({"tokens": 9, "hidden": 64}), 0, 1)])

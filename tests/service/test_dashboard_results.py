@@ -68,8 +68,7 @@ def test_a_wrong_result_goes_only_with_a_change_to_the_op(db, mended, failing):
     says(db, failing)
 
 
-def test_a_winner_is_held_then_live_then_overridden_withdrawn_or_replaced(any_db):
-    db = any_db
+def test_a_winner_is_held_then_live_then_overridden_withdrawn_or_replaced(db):
     with Store(db, channel="canary") as store:
         run_id = toy.begin(store)
         store.promote(run_id, toy.promotion("mi355x", toy.winner(1, 8)), {})
@@ -109,7 +108,7 @@ def test_a_campaign_that_changes_nothing_shows_the_winners_that_stood(any_db):
 
 @pytest.mark.parametrize(
     ("spec", "timing", "cause"),
-    [(SPEC, INTERPRETED, "only rehearsed"), (replace(SPEC, launch={"kernel": "k"}), "graph", "left alone")],
+    [(SPEC, INTERPRETED, "only rehearsed"), (replace(SPEC, launch={"recording": "r"}), "graph", "left alone")],
 )
 def test_a_run_that_could_promote_nothing_is_not_told_to_raise_its_budget(db, spec, timing, cause):
     subject = replace(toy.subject(), op="tiled", family=Values(width=64))
@@ -144,7 +143,7 @@ def test_the_engines_own_kernel_is_the_baseline_where_it_was_timed(db, name, var
 
 def test_a_recorded_launch_says_what_it_was_checked_against(db):
     variants = {STOCK: VariantSpec(STOCK, "v1", {}), AGAINST_STOCK: replace(SPEC.variants["tiled"], name=AGAINST_STOCK)}
-    spec = replace(SPEC, variants=variants, defaults=[Default(STOCK, {})], incumbent=STOCK, launch={"kernel": "k"})
+    spec = replace(SPEC, variants=variants, defaults=[Default(STOCK, {})], incumbent=STOCK, launch={"recording": "r"})
     Device(spec, lambda config, shape: staircase(config, shape) if config else 36).tune(db, [16])
     phrases = "checked against the stock launch's output, not a reference", "vs stock", "has no floor"
     says(db, *phrases)

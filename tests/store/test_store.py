@@ -42,7 +42,11 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def test_the_migrations_make_the_tables(any_db):
+@pytest.mark.parametrize("since", [None, "0001"], ids=["new", "upgraded"])
+def test_the_migrations_make_the_tables(any_db, since):
+    if since:
+        with connect(any_db) as connection:
+            migrate.upgrade(connection, str(resources.files("kernelpick.migrations")), since)
     Store(any_db).close()
     with connect(any_db) as connection:
         context = MigrationContext.configure(connection, opts={"compare_type": True})

@@ -1,6 +1,7 @@
 """The command line without a new interpreter, for tests that run many quick commands."""
 
 import contextlib
+import functools
 import io
 import json
 import sys
@@ -8,13 +9,18 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import typer.main
 
 from kernelpick.cli.app import main
+
+# Building the commands takes longer than most of them do.
+_built = functools.cache(typer.main.get_command)
 
 
 def run(*arguments, status=0):
     with (
         mock.patch.object(sys, "argv", ["kernelpick", *map(str, arguments)]),
+        mock.patch.object(typer.main, "get_command", _built),
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
         pytest.raises(SystemExit) as end,

@@ -9,7 +9,7 @@ import sys
 from kernelpick.core.snapshot.trial import Trial
 from kernelpick.core.usage.counts import Usage
 from kernelpick.core.values import Values
-from kernelpick.store import Store, migrate  # noqa: F401
+from kernelpick.store import Store
 from tests.support.toy import TOOLCHAIN, begin, candidate, promotion, subject, winner
 
 READERS = 2
