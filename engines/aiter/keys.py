@@ -15,6 +15,7 @@ from kernelpick.engines.planner.rows import Cells
 
 MOE = "aiter.fmoe"
 BF16 = "aiter.bf16_gemm"
+FP8, FP4 = "torch.float8_e4m3fn", "torch.float4_e2m1fn_x2"
 TORCH_DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16"}
 TUNED_TABLES = (
     BF16,
@@ -28,7 +29,7 @@ TUNED_TABLES = (
 
 
 def fp8_of(target: Target) -> str:
-    return "torch.float8_e4m3fnuz" if target.arch == "gfx942" else "torch.float8_e4m3fn"
+    return f"{FP8}uz" if target.arch == "gfx942" else FP8
 
 
 def read_key(table: str, cells: Cells, target: Target | None, draft: Draft) -> tuple[int, list[ModelCall]]:
@@ -48,7 +49,7 @@ def call_of(table: str, shape: dict[str, Value], target: Target | None, draft: D
     if shape.get("q_type") == "QuantType.per_128x128":  # AITER looks these up under the other name.
         shape = shape | {"q_type": "QuantType.per_1x128"}
     if target:
-        if target.arch == "gfx942" and ("a4w4" in table or shape.get("q_dtype_w") == "torch.float4_e2m1fn_x2"):
+        if target.arch == "gfx942" and ("a4w4" in table or shape.get("q_dtype_w") == FP4):
             raise InputError(f"AITER builds no FP4 kernels of this table for {target.arch}")
         fp8 = fp8_of(target)
         if foreign := [name for name, value in shape.items() if "float8" in str(value) and value != fp8]:

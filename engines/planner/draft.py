@@ -69,6 +69,8 @@ class Draft:
         """One spelling for the call's family. Raises `InputError` for one that the op does not take."""
         if self._engine == "vllm" and call.op != vllm.NAME:
             raise InputError("vLLM reads no winners for these. To call kernelpick's own ops, plan without --engine")
+        if self._engine == "aiter" and not call.op.startswith("aiter."):
+            raise InputError("none of AITER's tables that are tuned has rows for these")
         if self._engine == "tunableop" and call.op != tunableop.NAME:
             raise InputError(
                 "TunableOp needs a row for each exact call. Plan the tunableop_untuned0.csv that the engine writes "

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.values import Value
+from kernelpick.engines.aiter import predict
 from kernelpick.engines.planner.config import Config
 from kernelpick.engines.planner.coverage import Coverage
 from kernelpick.engines.planner.draft import Draft, ModelCall
@@ -77,7 +78,14 @@ class Rank:
         self.coverage.is_whole = False
 
     def _gemm(self, part: str, calls: int, n: int, k: int, storage: Storage | None, bias: bool, is_last: bool) -> bool:
-        if storage and self.options.engine != "vllm":
+        if self.options.engine == "aiter":
+            try:
+                call = predict.gemm_call(n, k, self.dtype, bias, storage, self.options.target, self.draft)
+            except InputError as error:
+                self.draft.skip(part, str(error))
+                return False
+            return self.add(part, call.op, calls, is_last, **call.shape)
+        if storage and not self.options.engine:
             self.draft.skip(part, f"the weights are {storage.method}, and gemm takes bf16 or fp16. See --dequantized")
             return False
         return self.add(part, "gemm", calls, is_last, n=n, k=k, dtype=self.dtype, bias=bias)

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import os
@@ -12,6 +13,7 @@ from kernelpick.core.snapshot.imported.rules import padded_sizes
 from kernelpick.engines.aiter import logs
 from kernelpick.engines.files import plan_files
 from kernelpick.engines.planner.options import Options
+from tests.support import real_aiter
 from tests.support.harness import shared
 
 FP8, FNUZ = "torch.float8_e4m3fn", "torch.float8_e4m3fnuz"
@@ -192,3 +194,41 @@ def test_every_untuned_row_of_the_samples_is_planned_or_is_of_a_table_that_is_no
             table = "bf16_gemm" if "bf16" in path.name else path.name.partition("untuned")[0] + "gemm"
             assert {(table, int(n), int(k), int(m)) for m, n, k, *_ in rows} <= keys
     assert planned.to_yaml()
+
+
+def test_a_config_gives_the_table_of_each_way_of_storing_weights(plan):
+    model = {"hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model |= {"torch_dtype": "float16", "num_local_experts": 8, "num_experts_per_tok": 2}
+    int8 = {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}, "input_activations": {"num_bits": 8}}
+    for stored, tables, experts in [
+        ({}, {"bf16_gemm"}, ("torch.float16", "QuantType.No")),
+        ({"quant_method": "fp8"}, {"bf16_gemm"}, (FNUZ, "QuantType.per_Tensor")),
+        ({"quant_method": "fbgemm_fp8"}, {"bf16_gemm", "a8w8_bpreshuffle_gemm"}, (FNUZ, "QuantType.per_Token")),
+        ({"config_groups": {"all": int8}}, {"bf16_gemm", "a8w8_gemm"}, ("torch.int8", "QuantType.per_Token")),
+        ({"quant_method": "awq", "bits": 4}, {"bf16_gemm"}, None),
+        ({"quant_method": "mxfp4"}, {"bf16_gemm"}, None),
+    ]:
+        planned = plan(json.dumps(model | {"quantization_config": stored}), "model.json", "mi300x")
+        assert {op for op, _, _ in workloads(planned)} - {"fmoe"} == tables, stored
+        found = [(shape["q_dtype_a"], shape["q_type"]) for op, shape, _ in workloads(planned) if op == "fmoe"]
+        assert found == [experts] * bool(experts)
+    assert "skipped the experts: AITER builds no FP4 kernels of this table for gfx942" in planned.remarks
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "op", "files"),
+    [
+        ("openai--gpt-oss-120b", 1, "fmoe", "gptoss_*_tuned_fmoe"),
+        ("moonshotai--Kimi-K3", 8, "fmoe", "kimik3_fp4_tuned_fmoe"),
+        ("deepseek-ai--DeepSeek-V3", 8, "fmoe", "tuned_fmoe"),
+        ("deepseek-ai--DeepSeek-V3", 8, "a8w8_blockscale_gemm", "a8w8_blockscale_tuned_gemm_ds_v3"),
+    ],
+)
+def test_a_config_predicts_keys_that_aiters_authors_tuned(model, tp, op, files):
+    paths = [path for root in (shared("aiter"), real_aiter.source() / "aiter") for path in root.rglob(f"{files}.csv")]
+    rows = [row for path in paths for row in csv.DictReader(path.read_text().splitlines(), skipinitialspace=True)]
+    config = shared("models", "aiconfigurator", f"{model}_config.json")
+    planned = plan_files([config], Options(tp, engine="aiter", target=parse_target("mi355x")))
+    shapes = [shape for name, shape, _ in workloads(planned) if name == op]
+    assert shapes
+    assert [s for s in shapes if not any(all(row.get(name) == str(s[name]) for name in s) for row in rows)] == []

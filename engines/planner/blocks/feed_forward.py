@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.engines.aiter import predict
 from kernelpick.engines.planner.experts import Experts, mxfp4_calls, vllm_call
 from kernelpick.engines.planner.options import TOKENS
 from kernelpick.engines.planner.quantization import MXFP4, Storage
@@ -73,7 +74,7 @@ def latent_projections(rank: Rank, layers: Layers, model_dim: int) -> None:
 def router(rank: Rank, layers: Layers, experts: int) -> None:
     """Every rank routes among all the experts."""
     modules = ("mlp.gate", "moe.gate")
-    if rank.dtype != "bf16" or any(rank.stored(layers, *modules)):
+    if rank.dtype != "bf16" or rank.options.engine == "aiter" or any(rank.stored(layers, *modules)):
         rank.linear("router", layers, experts, rank.hidden, *modules)
         return
     shape = {"hidden": rank.hidden, "experts": experts}
@@ -124,6 +125,9 @@ def routed(rank: Rank, layers: Layers, whole: Experts) -> None:
 def _experts(rank: Rank, calls: int, storage: Storage | None, experts: Experts) -> bool:
     notes, method = [], storage.method if storage else None
     try:
+        if rank.options.engine == "aiter":
+            rows = predict.expert_calls(experts, storage, rank.options.sizes(TOKENS), rank.options.target, rank.draft)
+            return all([rank.draft.add(call, tokens, calls) for call, tokens in rows])  # noqa: C419
         if rank.options.engine == "vllm":
             planned = [vllm_call(experts, method, storage.block if storage else ())]
             notes.append(f"vLLM is installed where you tune. Without it, `tune` does not know {vllm.NAME}")
