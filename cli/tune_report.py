@@ -73,6 +73,10 @@ def _print_family(family: FamilyResult, several: bool) -> None:
         console().print(grid)
         if baseline.name != family.baseline:
             print(baseline.note)
+    for size in family.sizes:
+        if size.rival and size.latency_us and size.rival["latency_us"] < size.latency_us:
+            ours = f"our {size.rival['variant']} takes {size.rival['latency_us']:.2f} us"
+            print(f"tokens {size.tokens}: {ours}, but the engine's table cannot name it")
     if left:
         print(f"tokens {', '.join(map(str, left))}: {OUT_OF_BUDGET}")
     if caveat := caveat_of(family.checked_against):

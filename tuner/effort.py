@@ -15,6 +15,7 @@ class Effort:
     kept_for_wholes: float = 1 / 3
     # Of a family's time. A trial that is under way when the search ends may run to the second mark.
     search_until: float = 0.6
+    listed_until: float = 0.5  # Of an engine's own candidates, where ours are searched after them.
     trials_until: float = 0.85
     ranges_until: float = 0.92
     probing_share: float = 0.75  # Of the time for ranges. The rest finds the steps between them.

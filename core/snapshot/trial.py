@@ -18,6 +18,7 @@ Status = Literal[
     "timeout",
     "compile_error",
     "too_large",  # needs more LDS or threads than the target has
+    "refused",  # its library said that it does not take this size
     "duplicate",  # compiles to the same binary as another candidate
 ]
 UNSAFE: tuple[Status, ...] = ("incorrect", "fault", "crash")

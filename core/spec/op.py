@@ -58,7 +58,8 @@ class VariantSpec:
 
     `source` is the hash of its code and that of the op's contract, joined by `CONTRACT_MARK`. `former` is what
     release 0.1.0 called the same source. `needs` is a module that it imports, and `installed` whether the machine
-    that described it has that. Those two reach the tuner, and never a snapshot.
+    that described it has that. Those two reach the tuner, and never a snapshot. A `listed` variant has no
+    parameters: its engine lists the configs for each shape, and only the tuner asks it.
     """
 
     name: str
@@ -70,6 +71,7 @@ class VariantSpec:
     former: str = ""
     needs: str | None = dataclasses.field(default=None, compare=False)
     installed: bool = dataclasses.field(default=True, compare=False)
+    listed: bool = False
 
     def change_since(self, source: str) -> str | None:
         """Why a result that was stored with this hash no longer holds; None if it does."""
@@ -93,10 +95,14 @@ class VariantSpec:
 
     def complete(self, config: Mapping[str, Value], target: Target) -> Candidate:
         """`config` carried over to `target`."""
+        if self.listed:
+            return Candidate(self.name, Values(config))
         return Candidate(self.name, Values({name: config.get(name, v[0]) for name, v in self.space(target).items()}))
 
     def misfit(self, config: Values, target: Target) -> str | None:
         """Why this config is outside the variant's space on the target; None if it is inside."""
+        if self.listed:
+            return None
         space = self.space(target)
         if space.keys() != config.keys():
             return f"has the parameters {sorted(config)}, but the variant now takes {sorted(space)}"
@@ -204,6 +210,11 @@ class OpSpec:
         return "table" if self.imported else "proven" if self.incumbent else "ranked"
 
     @functools.cached_property
+    def listed(self) -> list[str]:
+        """The variants that are rows of an engine's table. Where there are any, no other is promoted."""
+        return sorted(name for name, variant in self.variants.items() if variant.listed)
+
+    @functools.cached_property
     def shape_fields(self) -> tuple[Field, ...]:
         return (TOKENS, *self.fields)
 
@@ -305,9 +316,10 @@ class OpSpec:
         document = asdict(self)
         document["former"] = {name: variant.former for name, variant in self.variants.items() if variant.former}
         for variant in document["variants"].values():
-            del variant["former"], variant["needs"], variant["installed"]
+            del variant["former"], variant["needs"], variant["installed"], variant["listed"]
+        document["listed"] = self.listed
         # Descriptions are hashed, and those from before these keys must keep their hashes.
-        unset = [key for key in ("incumbent", "parts", "former", "buckets", "launch") if not document[key]]
+        unset = [key for key in ("incumbent", "parts", "former", "buckets", "launch", "listed") if not document[key]]
         unset += ["imported", "fallbacks"] * self.tunes + ["baseline"] * (self.baseline == PYTORCH)
         return {key: value for key, value in document.items() if key not in unset}
 
@@ -323,6 +335,7 @@ class OpSpec:
             name: VariantSpec(
                 **{**v, "params": {p: Param(**param) for p, param in v["params"].items()}},
                 former=document.get("former", {}).get(name, ""),
+                listed=name in document.get("listed", ()),
             )
             for name, v in document["variants"].items()
         }

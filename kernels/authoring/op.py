@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -37,6 +37,8 @@ class Variant:
             tensors. Dispatch then replays those launches, at half the host time.
         needs: The import name of a module that `run` imports when it is called, such as `aiter.fused_moe`. Where that
             is not installed, the variant is not measured. Where it is, every winner is timed against the variant.
+        configs: In place of `space`, lists the configs for a shape, on the device. `run` may refuse one of them
+            with `NotImplementedError`, before it launches anything.
     """
 
     name: str
@@ -46,11 +48,12 @@ class Variant:
     search: str = "True"
     replayable: bool = False
     needs: str | None = None
+    configs: Callable[[Shape], Iterable[Mapping[str, Value]]] | None = None
 
     def describe(self) -> VariantSpec:
         source, compiles = source_of(self.run)
         params = {name: p if isinstance(p, Param) else Param(list(p)) for name, p in self.space.items()}
-        spec = VariantSpec(self.name, source, params, self.supports, self.search, compiles)
+        spec = VariantSpec(self.name, source, params, self.supports, self.search, compiles, listed=bool(self.configs))
         return replace(spec, needs=self.needs, installed=is_installed(self.needs)) if self.needs else spec
 
 

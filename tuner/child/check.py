@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,22 +59,23 @@ class Case:
             if isinstance(value, torch.Tensor):
                 bits(stored(arguments[name])).copy_(bits(stored(value)))
 
-    def check(self, run: Callable[..., None]) -> CheckResult:
+    def check(self, run: Callable[..., None], slack: float = 1) -> CheckResult:
         arguments = self.arguments()
         run(*arguments.values())
-        return self.judge(arguments)
+        return self.judge(arguments, slack)
 
-    def judge(self, arguments: Arguments) -> CheckResult:
-        comparisons = {
-            name: self._tolerances[name].compare(arguments[name], wanted) for name, wanted in self._wanted.items()
-        }
+    def judge(self, arguments: Arguments, slack: float = 1) -> CheckResult:
+        bounds = self._tolerances
+        if slack != 1:
+            bounds = {name: replace(own, worst=slack * own.worst, rms=slack * own.rms) for name, own in bounds.items()}
+        comparisons = {name: bounds[name].compare(arguments[name], wanted) for name, wanted in self._wanted.items()}
         problems = [f"{name} {comparison.problem}" for name, comparison in comparisons.items() if comparison.problem]
         for name, value in self._pristine.items():
             if name not in self._written and isinstance(value, torch.Tensor) and not _same_bits(arguments[name], value):
                 problems.append(f"{name} is an input, and was changed")
         # Of the output that comes nearest to its tolerance.
-        name = max(comparisons, key=lambda name: comparisons[name].worst / (self._tolerances[name].worst or 1))
-        found, allowed = comparisons[name], self._tolerances[name]
+        name = max(comparisons, key=lambda name: comparisons[name].worst / (bounds[name].worst or 1))
+        found, allowed = comparisons[name], bounds[name]
         errors = {
             "worst": found.worst,
             "rms": found.rms,

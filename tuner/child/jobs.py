@@ -43,6 +43,13 @@ class FirstCallJob(ShapeJob[None]):
 
 
 @dataclass(frozen=True)
+class ListJob(ShapeJob[list[Candidate]]):
+    """A listed variant's candidates."""
+
+    variant: str
+
+
+@dataclass(frozen=True)
 class TrialJob(ShapeJob[Trial]):
     """A check and a quick timing, cut short if the first samples are all over `hopeless_us`."""
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelpick.core.errors import InputError, LeftAloneError
+from kernelpick.kernels.authoring import building
 from kernelpick.tuner.child.compiler import Compiler
 from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.child.lifetime import die_with_parent
@@ -39,11 +40,12 @@ def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...
     threading.Thread(target=die_with_parent, daemon=True).start()
     allowance_s = 0
 
-    def note(payload: Any) -> None:
+    def note(payload: Any, kind: str = "note") -> None:
         # The kernel's alarm ends an orphan that hangs while holding the GIL, which the thread above cannot.
         signal.alarm(allowance_s)
-        connection.send(("note", payload))
+        connection.send((kind, payload))
 
+    building.listeners.append(lambda what: note(what, "building"))
     try:
         # While ops load, a warning says why one will be missing.
         logging.getLogger("kernelpick").addHandler(forwarder := _Forwarder(connection.send))

@@ -32,6 +32,7 @@ from kernelpick.tuner.child.jobs import (
     FloorJob,
     GpuCountJob,
     Job,
+    ListJob,
     MachineJob,
     ShapeJob,
     TrialJob,
@@ -112,6 +113,12 @@ class Measurer:
         return call_bytes(self._ops[job.op], job.shape)
 
     @_do.register
+    def _list(self, job: ListJob) -> list[Candidate]:
+        (configs,) = (variant.configs for variant in self._ops[job.op].variants if variant.name == job.variant)
+        assert configs
+        return list(dict.fromkeys(Candidate(job.variant, Values(config)) for config in configs(job.shape)))
+
+    @_do.register
     def _first_call(self, job: FirstCallJob) -> None:
         op = self._ops[job.op]
         self._await_triton()
@@ -126,7 +133,7 @@ class Measurer:
         case, calls = self._stock.get(op, job.shape)
         try:
             with self._blaming(op, candidate, job.shape) as (run, blank):
-                trial = _passed(blank, case, case.check(run))
+                trial = _passed(blank, case, case.check(run, _slack(op, candidate, job.shape)))
                 batch = self._batch(_timed(op, candidate), calls, EFFORT.search_sample_us)
                 replay = self._timer.record(_timed(op, candidate), batch)
                 samples = [self._timer.sample_us(replay, len(batch)) for _ in range(EFFORT.first_samples)]
@@ -145,7 +152,7 @@ class Measurer:
         for candidate in candidates:
             try:
                 with self._blaming(op, candidate, shape) as (run, blank):
-                    trials[candidate] = self._check_replays(run, blank, cases)
+                    trials[candidate] = self._check_replays(run, blank, cases, _slack(op, candidate, shape))
                     lengths.append(len(self._batch(_timed(op, candidate), calls, EFFORT.final_sample_us)))
             except _Failed as failed:
                 trials[candidate] = failed.trial
@@ -183,16 +190,16 @@ class Measurer:
             self._floors_us[nbytes] = round(min(times), 4)
         return Floor(nbytes, self._floors_us.get(nbytes))
 
-    def _check_replays(self, run: Callable[..., None], blank: Trial, cases: Sequence[Case]) -> Trial:
+    def _check_replays(self, run: Callable[..., None], blank: Trial, cases: Sequence[Case], slack: float) -> Trial:
         # As an engine does: a warm-up call, then a capture on the same tensors.
         arguments = cases[0].arguments()
         run(*arguments.values())
-        trial = _passed(blank, cases[0], cases[0].judge(arguments))
+        trial = _passed(blank, cases[0], cases[0].judge(arguments, slack))
         replay = self._timer.record(run, [tuple(arguments.values())])
         for case in reversed(cases):
             case.load_into(arguments)
             replay()
-            _passed(blank, case, case.judge(arguments), "when run again on changed inputs, ")
+            _passed(blank, case, case.judge(arguments, slack), "when run again on changed inputs, ")
         return trial
 
     def _batch(self, run: Callable[..., object], calls: list[Positional], sample_us: float) -> list[Positional]:
@@ -218,6 +225,8 @@ class Measurer:
         except Exception as error:  # noqa: BLE001 - a bad candidate is data.
             if type(error).__name__ == "OutOfResources":  # Triton refused before launching anything.
                 raise _Failed(replace(blank, status="too_large", detail=summarise(error))) from None
+            if isinstance(error, NotImplementedError) and op.spec.variants[candidate.variant].listed:
+                raise _Failed(replace(blank, status="refused", detail=summarise(error))) from None
             if self._device == "cpu":
                 raise _Failed(replace(blank, status="error", detail=summarise(error))) from None
             # HIP keeps an error until it is read, and a failed capture leaves its stream invalid. Either would
@@ -236,6 +245,12 @@ def _timed(op: Op, candidate: Candidate) -> Callable[..., None]:
     """Timing repeats calls on the same tensors. A `run` that must put them back in between has a `repeatable` form."""
     run = op.runs[candidate.variant]
     return functools.partial(getattr(run, "repeatable", run), candidate.config)
+
+
+def _slack(op: Op, candidate: Candidate, shape: Values) -> float:
+    """A `run` whose rounding grows with its config or size says by what factor, in `slack`."""
+    run = op.runs[candidate.variant]
+    return float(run.slack(candidate.config, shape)) if hasattr(run, "slack") else 1.0
 
 
 def _passed(trial: Trial, case: Case, verdict: CheckResult, context: str = "") -> Trial:

@@ -142,6 +142,7 @@ class Child:
 
     def call(self, job: Job[R], timeout_s: float, deadline: float | None = None, cancelled: Cancelled = never) -> R:
         """The job's result. The timeout starts again at each of the child's notes; the deadline does not.
+        Neither runs while the child says that it is building.
 
         Raises `ChildLost`, `OutOfTime` or `SetupError`.
         """
@@ -154,7 +155,7 @@ class Child:
         return result
 
     def _receive(self, timeout_s: float, deadline: float | None, cancelled: Cancelled) -> Any:
-        note, heard = None, time.monotonic()
+        note, built, heard = None, None, time.monotonic()
         while True:
             if cancelled() or (deadline is not None and time.monotonic() > deadline):
                 self.stop()
@@ -175,6 +176,11 @@ class Child:
                 note, heard = payload, time.monotonic()
             elif kind == "warning":
                 warn_once(payload)
+            elif kind == "building":
+                if payload != built:
+                    _log.warning("building %s. That is done once, and can take minutes", payload)
+                deadline = deadline and deadline + time.monotonic() - heard
+                built, heard = payload, time.monotonic()
             elif kind == "lost":
                 raise self._lose(payload[0], payload[1], note)
             else:

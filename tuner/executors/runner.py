@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from kernelpick.core.snapshot.trial import Trial
-from kernelpick.core.values import Candidate
-from kernelpick.tuner.child.jobs import FinalJob, FirstCallJob, Job, R, ShapeJob, TrialJob
+from kernelpick.core.spec.fields import family_of
+from kernelpick.core.values import Candidate, Values
+from kernelpick.tuner.child.jobs import FinalJob, FirstCallJob, Job, ListJob, R, ShapeJob, TrialJob
 from kernelpick.tuner.child.machine import Machine
 from kernelpick.tuner.executors.process import (
     START_TIMEOUT_S,
@@ -46,7 +47,7 @@ class Runner:
     """Once `halted` is true, every call raises `Halted`, the one under way included.
 
     An incumbent imports its engine and compiles when it first meets a size, as does a variant that dispatches to
-    parts. Such first calls get a long timeout, and add up in `first_calls_s`. Deadlines are on a clock that stands
+    parts; a listed variant does when it first meets a family. Such first calls get a long timeout, and add up in `first_calls_s`. Deadlines are on a clock that stands
     still for them: `time.monotonic() - first_calls_s`.
     """
 
@@ -56,7 +57,7 @@ class Runner:
         self._device, self._timeout_s, self._halted = device, timeout_s, halted
         # In the present child: the candidates that ran, and how long each first call took.
         self._seen: set[Candidate] = set()
-        self._first_calls: dict[FirstCallJob, float] = {}
+        self._first_calls: dict[object, float] = {}
 
     def trial(self, job: TrialJob, deadline: float) -> Trial:
         try:
@@ -82,6 +83,29 @@ class Runner:
             _log.info("no answer to %s: %r", job, error)
             return None
 
+    def listed(self, op: str, variant: str, shape: Values) -> list[Candidate]:
+        """Raises `SetupError` if the engine gives no list."""
+        if self.machine.ops[op].objection(Candidate(variant, Values()), shape, self.machine.target):
+            return []
+        try:
+            return self._first_call(ListJob(op, shape, variant), (op, shape, variant))
+        except ChildLost as lost:
+            raise SetupError(lost.detail) from None
+
+    def prepare(self, job: FirstCallJob) -> None:
+        """Makes a first call, unless the present child has made it."""
+        is_listed = self.machine.ops[job.op].variants[job.candidate.variant].listed
+        key = (job.op, family_of(job.shape), job.candidate.variant) if is_listed else job
+        if key not in self._first_calls:
+            self._first_call(job, key)
+
+    def _first_call(self, job: ShapeJob[R], key: object) -> R:
+        began = time.monotonic()
+        result = self._call(job, max(self._timeout_s, START_TIMEOUT_S), math.inf)
+        self._first_calls[key] = time.monotonic() - began
+        self.first_calls_s += self._first_calls[key]
+        return result
+
     def _blame(self, job: ShapeJob[Any], lost: ChildLost) -> Trial:
         if lost.note is None:
             raise SetupError(lost.detail) from None
@@ -96,13 +120,8 @@ class Runner:
             self._device.renew()
         self._seen.update(candidates)
         spec = self.machine.ops[job.op]
-        for candidate in (c for c in candidates if spec.parts or c.variant == spec.incumbent):
-            first = FirstCallJob(job.op, job.shape, candidate, snapshot=job.snapshot)
-            if first not in self._first_calls:
-                began = time.monotonic()
-                self._call(first, max(self._timeout_s, START_TIMEOUT_S), math.inf)
-                self._first_calls[first] = time.monotonic() - began
-                self.first_calls_s += self._first_calls[first]
+        for candidate in (c for c in candidates if spec.parts or c.variant in (spec.incumbent, *spec.listed)):
+            self.prepare(FirstCallJob(job.op, job.shape, candidate, snapshot=job.snapshot))
         # A job is cut off by killing the child. That waits until it has overrun by as much as would then be lost.
         return self._call(job, self._timeout_s, deadline + self.first_calls_s + sum(self._first_calls.values()))
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import statistics
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -61,6 +62,8 @@ class Bench:
         self._document: str | None = None
         self._choices: dict[int, Choice] = {}
         self._sized: set[int] = set()
+        self._lists: dict[tuple[str, int], Mapping[Candidate, None]] = {}
+        self.rivals_us: dict[int, tuple[Candidate, float]] = {}
         self._builds: dict[Candidate, Future[Build]] = {}
         name = plan.spec.incumbent
         self.incumbent = plan.spec.variants[name].complete({}, self.target) if name else None
@@ -116,8 +119,41 @@ class Bench:
         return [tokens for tokens in self.plan.sizes if tokens not in self.skipped and not self.obstacle]
 
     def is_legal(self, candidate: Candidate, tokens: int) -> bool:
-        objection = self.plan.spec.objection(candidate, self.plan.shape(tokens), self.target)
-        return objection is None and candidate not in self.ledger.failures and candidate.variant not in self._peers.out
+        spec, ledger = self.plan.spec, self.ledger
+        if candidate in ledger.failures or (candidate, tokens) in ledger.excluded or candidate.variant in self._peers.out:
+            return False
+        if spec.objection(candidate, self.plan.shape(tokens), self.target):
+            return False
+        return candidate.variant not in spec.listed or candidate in self.listed(candidate.variant, tokens)
+
+    def listed(self, variant: str, tokens: int) -> Mapping[Candidate, None]:
+        """What the engine lists, in its order. If it cannot, the size is skipped."""
+        if (variant, tokens) not in self._lists:
+            found: Mapping[Candidate, None] = {}
+            try:
+                if tokens not in self.skipped:
+                    found = dict.fromkeys(self._runner.listed(self.plan.spec.name, variant, self.plan.shape(tokens)))
+            except ShapeDeclined as error:
+                self._skip(tokens, error)
+            except SetupError as error:
+                self._peers.drop(variant, f"its candidates could not be listed: {error}")
+            # Most sizes have the same thousands.
+            self._lists[variant, tokens] = next((own for own in self._lists.values() if own == found), found)
+        return self._lists[variant, tokens]
+
+    def withdraw_rivals(self) -> None:
+        """Our own kernels cannot be rows of an engine's table. The fastest meets the best row, and then all are out."""
+        spec = self.plan.spec
+        ours = {name for name in spec.variants if spec.listed and name not in (*spec.listed, spec.incumbent)}
+        try:
+            for tokens in self.sizes if ours else ():
+                times = self.ledger.latencies_us(tokens)
+                if rival := next((c for c in times if c.variant in ours), None):
+                    row = [c for c in times if c.variant in spec.listed][:1]
+                    if samples := self.final(tokens, [rival, *row], EFFORT.probe_rounds).get(rival):
+                        self.rivals_us[tokens] = rival, round(statistics.median(samples), 3)
+        finally:
+            self._peers.leave_out(ours)
 
     def defaults(self, tokens: int) -> list[Candidate]:
         """The first is the default, and the last is the baseline."""
@@ -216,9 +252,10 @@ class Bench:
                 if trial is None:
                     break
                 trials.append(replace(trial, stage="search" if tokens == proposed_for else "extra"))
-                if trial.status != "ok":
+                if trial.status != "ok" and not self.ledger.only_excludes(trial):
                     break
         finally:
+            self._peers.warn_of(trials)
             self.ledger.record(trials)
             self._tick(self)
 
@@ -250,6 +287,7 @@ class Bench:
                 self._skip(tokens, error)
                 return {}
             name, trials = uuid.uuid4().hex, [advised(trial, self._spec, TUNE_REMEDY) for trial in trials]
+            self._peers.warn_of(trials)
             self.ledger.record([replace(trial, stage="final", heat=name) for trial in trials])
             self._tick(self)
             final = {trial.candidate: trial.samples_us for trial in trials if trial.status == "ok"}

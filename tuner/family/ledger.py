@@ -46,6 +46,8 @@ class Ledger:
 
     A candidate that failed at any size is out for the whole family. With `retry_failed`, earlier failures are
     forgotten, except wrong results. An incumbent's always are, since nothing can win without it.
+    A peer is a library that picks or splits its kernel by the size, so its wrong result or refusal has it `excluded`
+    from that size alone, and `retry_failed` forgets that too.
     """
 
     def __init__(self, store: Store | None, subject: Subject, spec: OpSpec, timing: str, retry_failed: bool) -> None:
@@ -53,6 +55,7 @@ class Ledger:
         self.campaign = 0
         self.timed: dict[int, dict[Candidate, Trial]] = defaultdict(dict)
         self.failures: dict[Candidate, Trial] = {}
+        self.excluded: dict[tuple[Candidate, int], Trial] = {}
         self.builds: dict[Candidate, Build] = {}
         self.counts: Counter[str] = Counter()
         self._finals: dict[int, dict[str, dict[Candidate, Trial]]] = defaultdict(dict)
@@ -72,19 +75,22 @@ class Ledger:
     def read_trials(self, timing: str) -> None:
         """Takes in what other campaigns have stored meanwhile. A failure that is known stays known."""
         self.flush()
-        known = dict(self.failures) if timing == self.timing else {}
+        known = [*self.failures.values(), *self.excluded.values()] if timing == self.timing else []
         self.timing = timing
-        for table in (self.timed, self.failures, self._finals):
+        for table in (self.timed, self.failures, self.excluded, self._finals):
             table.clear()
         for trial in self._store.trials(self.subject) if self._store else ():
             again = self._retry_failed or trial.candidate.variant == self.spec.incumbent
-            if (
-                self._is_current(trial)
-                and trial.timing == timing
-                and (not again or trial.status in ("ok", "incorrect"))
-            ):
+            stands = trial.status == "ok" or (trial.status == "incorrect" and not self.only_excludes(trial))
+            if self._is_current(trial) and trial.timing == timing and (stands or not again):
                 self._note(trial)
-        self.failures |= known
+        for trial in known:
+            self._note(trial)
+
+    def only_excludes(self, trial: Trial) -> bool:
+        variant = self.spec.variants.get(trial.candidate.variant)
+        is_peer = variant and variant.needs and all(default.variant != variant.name for default in self.spec.defaults)
+        return trial.status == "refused" or (trial.status == "incorrect" and bool(is_peer))
 
     def _is_current(self, result: Build | Trial) -> bool:
         variant = self.spec.variants.get(result.candidate.variant)
@@ -95,9 +101,14 @@ class Ledger:
         )
 
     def _note(self, trial: Trial) -> None:
+        if self.only_excludes(trial):
+            self.excluded[trial.candidate, trial.tokens] = trial
+            self.timed[trial.tokens].pop(trial.candidate, None)
+            return
         if trial.status != "ok":
             self.failures[trial.candidate] = trial
             return
+        self.excluded.pop((trial.candidate, trial.tokens), None)
         if trial.candidate in self.failures and self.failures[trial.candidate].status != "incorrect":
             del self.failures[trial.candidate]  # It was tried again, and passed.
         if trial.stage == "final":
@@ -148,6 +159,10 @@ class Ledger:
             if all(c in trials and len(trials[c].samples_us) >= rounds for c in candidates):
                 return {c: trials[c].samples_us for c in candidates}
         return None
+
+    def excluded_from(self, candidate: Candidate, low: int, high: int) -> list[int]:
+        """Of the sizes from `low` to `high`, both included."""
+        return sorted(tokens for own, tokens in self.excluded if low <= tokens <= high and own == candidate)
 
     def is_unsafe(self, candidate: Candidate) -> bool:
         return candidate in self.failures and self.failures[candidate].status in UNSAFE

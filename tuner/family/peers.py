@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from kernelpick.core.hardware.target import Target
@@ -71,6 +71,9 @@ class Peers:
             configs = itertools.islice(itertools.product(*space.values()), _MAX_CONFIGS)
             untimed = (Candidate(name, Values(dict(zip(space, values, strict=True)))) for values in configs)
             timed = (c for size in sizes for c in self._ledger.latencies_us(size) if c.variant == name)
+            if self._spec.variants[name].listed:  # An empty config is none of its own.
+                found += itertools.islice((c for c in timed if is_legal(c, tokens)), 1)
+                continue
             found += itertools.islice((c for c in itertools.chain(timed, untimed) if is_legal(c, tokens)), 1)
         return found
 
@@ -89,13 +92,13 @@ class Peers:
             if allowed_s < _LEAST_FIRST_CALL_S:
                 raise
             why = f"its first call outlasted the {allowed_s:.0f} s that the budget allows, and may be a build"
-            self._drop(candidate, f"{why}: raise the budget")
+            self.drop(candidate.variant, f"{why}: raise the budget")
             return None
         self._unstarted.discard(candidate.variant)
         trial = advised(trial, self._spec, TUNE_REMEDY)
         # Its other configs would each fail in the same way, and each cost a new child.
         if trial.status == "timeout" or trial.detail.startswith(("ImportError", "ModuleNotFoundError")):
-            self._drop(candidate, trial.detail)
+            self.drop(candidate.variant, trial.detail)
         return trial
 
     def forget_left_out(self) -> None:
@@ -104,7 +107,17 @@ class Peers:
             for candidate in [candidate for candidate in timed if candidate.variant in self.out]:
                 del timed[candidate]
 
-    def _drop(self, candidate: Candidate, why: str) -> None:
-        self.out.add(candidate.variant)
+    def warn_of(self, trials: Iterable[Trial]) -> None:
+        """Wrong results are common among a listed variant's hundreds of configs, and the report counts those."""
+        for trial in filter(self._ledger.only_excludes, trials):
+            if not self._spec.variants[name := trial.candidate.variant].listed:
+                message = "%s: no winner is timed against %s at tokens=%d (%s)"
+                _log.warning(message, self._plan, name, trial.tokens, trial.detail)
+
+    def leave_out(self, variants: Iterable[str]) -> None:
+        self.out.update(variants)
         self.forget_left_out()
-        _log.warning("%s: no winner is timed against %s (%s)", self._plan, candidate.variant, why)
+
+    def drop(self, variant: str, why: str) -> None:
+        self.leave_out([variant])
+        _log.warning("%s: no winner is timed against %s (%s)", self._plan, variant, why)

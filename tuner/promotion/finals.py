@@ -52,8 +52,10 @@ class Finals:
             standing, is_tuned = bench.standing(tokens), tokens in self._weights
             # A whole layer cannot go back to the incumbent for some sizes. Once it has won one, it need only not lose.
             has_won = any(claims.keys() - {bench.incumbent} for claims in self.claims.values())
+            # Nor has a table a row that stands for its engine's default, which is one of the listed kernels anyway.
+            level_will_do = (has_won and self._is_whole) or bool(bench.plan.spec.listed)
             self.claims[tokens] = judge.claims(
-                final, standing, bench.protected(tokens), bench.incumbent, is_tuned, has_won and self._is_whole
+                final, standing, bench.protected(tokens), bench.incumbent, is_tuned, level_will_do
             )
         return final
 

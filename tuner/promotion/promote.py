@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
@@ -9,6 +10,7 @@ from kernelpick.core.snapshot.winners import Promotion, Winner
 from kernelpick.core.values import Candidate
 from kernelpick.store import Store
 from kernelpick.tuner.effort import EFFORT
+from kernelpick.tuner.executors.process import OutOfTime
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.promotion.ranges import Ranges
 from kernelpick.tuner.promotion.recorded import RecordedRanges
@@ -17,6 +19,8 @@ from kernelpick.tuner.promotion.report import FamilyResult, family_result
 
 def settle_and_promote(bench: Bench, store: Store, refine_until: Callable[[], float]) -> FamilyResult:
     """If another campaign promotes meanwhile, judges again: against its winners, and with its trials and sizes."""
+    with contextlib.suppress(OutOfTime):
+        bench.withdraw_rivals()
     while True:
         ranges = RecordedRanges(bench) if bench.plan.spec.launch else Ranges(bench)
         winners = ranges.settle(refine_until)
@@ -56,6 +60,7 @@ def _with_untouched(winners: Sequence[Winner], bench: Bench) -> list[Winner]:
             high = min(start - 1, old.high)
             if low <= high:
                 latencies = {tokens: us for tokens, us in old.latency_us.items() if low <= tokens <= high}
-                kept.append(Winner(low, high, old.candidate, old.source, latencies, old.evidence))
+                if not bench.ledger.excluded_from(old.candidate, low, high):
+                    kept.append(Winner(low, high, old.candidate, old.source, latencies, old.evidence))
             low = max(low, end + 1)
     return sorted([*winners, *kept], key=lambda winner: winner.low)

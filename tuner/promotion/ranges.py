@@ -54,7 +54,7 @@ class Ranges:
     def settle(self, refine_until: Callable[[], float]) -> list[Winner]:
         """Decides all that the bench's deadline allows. Probing and bisection also stop at a time on the wall clock."""
         while True:
-            failures = set(self._ledger.failures)
+            failures, excluded = set(self._ledger.failures), set(self._ledger.excluded)
             with contextlib.suppress(OutOfTime):
                 self.finals.hold_tuned(self._bench.wall(self._bench.deadline) if self._is_whole else refine_until())
             if self._is_whole:  # It is of use only with no gap, so that comes first.
@@ -68,7 +68,8 @@ class Ranges:
             if self._bench.obstacle:
                 return []
             # A pick that failed at a later size is out everywhere. The finals are kept, so starting over is cheap.
-            if not (set(self._ledger.failures) - failures) & set(self._picks.values()):
+            failed = (self._ledger.failures.keys() - failures) | {c for c, _ in self._ledger.excluded.keys() - excluded}
+            if not failed & set(self._picks.values()):
                 return self._winners()
             self.finals = Finals(self._bench)
 
@@ -158,7 +159,11 @@ class Ranges:
             low, high = gaps.pop()
             below, above = self._picks[low], self._picks[high]
             with contextlib.suppress(OutOfTime):  # Other gaps may need no timing.
-                if below == above or high - low == 1:
+                if barred := [t for c in (below, above) for t in self._ledger.excluded_from(c, low + 1, high - 1)]:
+                    if self.finals.hold_between(barred[0], [below, above]):
+                        self._picks[barred[0]] = self._first_to_tie(barred[0], [above, below])
+                        gaps += (barred[0], high), (low, barred[0])
+                elif below == above or high - low == 1:
                     self._joined.add((low, high))
                 elif low % 2 and (high - low <= low // resolution or time.monotonic() > until):
                     self._fill(low, high)

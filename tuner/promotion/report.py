@@ -22,6 +22,7 @@ class SizeResult:
     """`outcome` is `promoted`, `kept` (what was served still is), `rehearsed`, or why the size has no winner.
 
     `peer` is the package, such as AITER, whose kernel was the fastest of the others' in the final, at `peer_us`.
+    `rival` is the fastest of our own kernels, with its time, where only a row of an engine's table can win.
     """
 
     tokens: int
@@ -36,6 +37,7 @@ class SizeResult:
     spills: int | None = None
     peer: str | None = None
     peer_us: float | None = None
+    rival: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ REHEARSED = "rehearsed in Triton's interpreter, and not promoted"
 def family_result(bench: Bench, finals: Mapping[int, Final], winners: Sequence[Winner]) -> FamilyResult:
     weight_bytes, floor_us = bench.floors.get(bench.plan.sizes[0], (0, None))
     by_cause: dict[str, list[Trial]] = defaultdict(list)
-    for failure in bench.ledger.failures.values():
+    for failure in {t.candidate: t for t in (*bench.ledger.excluded.values(), *bench.ledger.failures.values())}.values():
         by_cause[failure.status].append(failure)
     return FamilyResult(
         op=bench.plan.spec.name,
@@ -159,5 +161,8 @@ def _size_result(bench: Bench, tokens: int, final: Final, winners: Sequence[Winn
         result["spills"] = build.resources.get("spills")
     if floor_us := bench.floors.get(tokens, (0, None))[1]:
         result["floor_share"] = round(floor_us / latency_us, 3)
+    if tokens in bench.rivals_us:
+        rival, rival_us = bench.rivals_us[tokens]
+        result["rival"] = {"variant": rival.variant, "config": dict(rival.config), "latency_us": rival_us}
     outcome = "kept" if candidate == bench.holder(tokens) else "promoted"
     return SizeResult(tokens, REHEARSED if bench.ledger.is_rehearsal else outcome, **result)

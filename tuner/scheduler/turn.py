@@ -45,7 +45,11 @@ def tune_family(
         with contextlib.suppress(OutOfTime):
             if sizes := sizes_to_search(bench) if sizes_to_search else bench.sizes:
                 search = slot.search or FamilySearch(bench, campaign, store, sizes)
-                search.run(until=start + EFFORT.search_until * slot.length_s)
+                until = start + EFFORT.search_until * slot.length_s
+                if spec.listed and any(spec.variants[name].params for name in bench.plan.variants):
+                    search.run(until=start + EFFORT.listed_until * slot.length_s)
+                    search = FamilySearch(bench, campaign, store, sizes, rivals=True)
+                search.run(until)
     bench.builder.cancel()
     if not sizes_to_search:
         slot.after_search()

@@ -11,6 +11,7 @@ from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.values import Candidate
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.plan import FamilyPlan
+from kernelpick.tuner.search.listed import ListedSpace
 from kernelpick.tuner.search.space import FamilySpace
 from kernelpick.tuner.search.surrogate import Hint
 
@@ -40,7 +41,7 @@ def distance(ours: Subject, theirs: Subject) -> float:
 
 
 def gather_hints(
-    plan: FamilyPlan, subject: Subject, space: FamilySpace, store: Store | None, served: Snapshot
+    plan: FamilyPlan, subject: Subject, space: FamilySpace | ListedSpace, store: Store | None, served: Snapshot
 ) -> dict[int, list[Hint]]:
     """For each size, the nearest results elsewhere, nearest first, carried over to this target's parameters."""
     tables = [*(_trials(plan, subject, store) if store else ()), *_winners(subject, served)]

@@ -15,6 +15,7 @@ from kernelpick.tuner.campaign.definition import Campaign
 from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.search.hints import gather_hints
+from kernelpick.tuner.search.listed import ListedSpace
 from kernelpick.tuner.search.proposer import Proposer
 from kernelpick.tuner.search.space import FamilySpace, warn_if_empty
 
@@ -47,11 +48,22 @@ class _Size:
 
 
 class FamilySearch:
-    """Each size has its own Optuna study, and all of them hear of every candidate."""
+    """Each size has its own Optuna study, and all of them hear of every candidate.
 
-    def __init__(self, bench: Bench, campaign: Campaign, store: Store, sizes: Sequence[int]) -> None:
-        space = FamilySpace(bench.plan, bench.target, campaign.seed)
-        warn_if_empty(bench.plan, space, bench.target)
+    Where the op has listed variants, they are searched, all of them if time allows; or with `rivals`, the others.
+    """
+
+    def __init__(
+        self, bench: Bench, campaign: Campaign, store: Store, sizes: Sequence[int], rivals: bool = False
+    ) -> None:
+        space: FamilySpace | ListedSpace
+        self._is_listed = bool(bench.plan.spec.listed) and not rivals
+        if self._is_listed:
+            names = [name for name in bench.plan.spec.listed if name in bench.plan.variants]
+            space = ListedSpace({t: [c for name in names for c in bench.listed(name, t)] for t in sizes})
+        else:
+            space = FamilySpace(bench.plan, bench.target, campaign.seed)
+            warn_if_empty(bench.plan, space, bench.target)
         hints = (
             gather_hints(bench.plan, bench.ledger.subject, space, store, bench.served) if campaign.warm_start else {}
         )
@@ -76,6 +88,8 @@ class FamilySearch:
             for candidate in self._ledger.timed[size.tokens]:
                 self._tell(candidate, [size])
         for candidate in self._ledger.failures:
+            self._tell(candidate, self._sizes)
+        for candidate, _ in self._ledger.excluded:
             self._tell(candidate, self._sizes)
         for candidate, build in self._ledger.builds.items():
             if build.status != "ok":  # Known from `screen`: it costs neither a compilation nor a proposal.
@@ -106,7 +120,7 @@ class FamilySearch:
                     for pair in _values(self._space.row(c))
                 }
                 for row in space.rows:
-                    if not tried.issuperset(_values(row)):
+                    if not tried.issuperset(_values(row[:1] if self._is_listed else row)):
                         tried.update(_values(row))
                         owed.append(self._space.candidate(row))
         return list(dict.fromkeys(owed))
@@ -135,7 +149,7 @@ class FamilySearch:
     def _around_the_best(self) -> list[Candidate]:
         """The untried neighbours of each size's leaders. A smooth model can settle one step short of a narrow peak."""
         found: list[Candidate] = []
-        for size in self._sizes if self._patience is None else ():
+        for size in self._sizes if self._patience is None and not self._is_listed else ():
             steps = (step for c in self._leaders(size) for step in size.proposer.space.steps_from(self._space.row(c)))
             found += (self._space.candidate(step) for step in steps if size.proposer.is_free(step))
         return list(dict.fromkeys(found))
@@ -151,6 +165,8 @@ class FamilySearch:
     def _is_settled(self, size: _Size, under_way: int = 0) -> bool:
         if not size.proposer.remaining or size.tokens in self._bench.skipped:
             return True
+        if self._is_listed:
+            return size.fruitless + under_way >= (self._patience or math.inf)
         candidates = len(size.proposer.space.rows)
         patience = self._patience or min(max(candidates // 10, EFFORT.patience[0]), EFFORT.patience[1])
         return candidates > EFFORT.small_space and size.fruitless + under_way >= patience
@@ -218,7 +234,8 @@ class FamilySearch:
         row, failure = self._space.row(candidate), self._ledger.failures.get(candidate)
         build = self._ledger.builds.get(candidate)
         for size in sizes:
-            trial = failure or self._ledger.timed[size.tokens].get(candidate)
+            excluded = self._ledger.excluded.get((candidate, size.tokens))
+            trial = failure or excluded or self._ledger.timed[size.tokens].get(candidate)
             if (candidate, size.tokens) in self._told or not (trial or (build and build.status != "ok")):
                 continue
             self._told.add((candidate, size.tokens))

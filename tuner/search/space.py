@@ -92,7 +92,7 @@ class FamilySpace:
                 p: [v for v in values if v in plan.narrowed.get(p, values)]
                 for p, values in variant.space(target).items()
             }
-            if all(space.values()):
+            if all(space.values()) and not variant.listed:
                 self._spaces[name] = space
                 self._rules[name] = [
                     parse_rule(rule).partition("tokens") for rule in (variant.supports, variant.search)

@@ -23,6 +23,7 @@ from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.promotion.report import TuneReport
 from kernelpick.tuner.scheduler.schedule import Schedule, TuneFamily
 from kernelpick.tuner.scheduler.turn import tune_family
+from kernelpick.tuner.workflows.building import build_listed
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,19 @@ def run_campaign(
     `tune_family` runs on one thread for each device, and again for a family whose worker was lost. `progress` is
     called from those threads, one call at a time.
     """
-    start, machines = time.monotonic(), fleet.machines
+    machines, showing = fleet.machines, threading.Lock()
     plans = [plans_for(m) if plans_for else plan_families(campaign, m.ops, m.target) for m in machines]
-    served = store.compose()
+
+    def preparing(what: str) -> None:
+        if progress:
+            with showing:
+                progress(TuneProgress(what, 0.0, 0, 0))
+
+    for machine, own in zip(machines, plans, strict=True):
+        if any(plan.spec.listed for plan in own):
+            fleet.together([functools.partial(build_listed, w.runner, own, preparing) for w in fleet.workers_of(machine)])
+    start, served = time.monotonic(), store.compose()
     schedules: list[Schedule] = []
-    showing = threading.Lock()
 
     def tick(bench: Bench) -> None:
         if fleet.halted.is_set():
