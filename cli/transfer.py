@@ -31,6 +31,7 @@ from kernelpick.core.errors import InputError, show
 from kernelpick.core.hardware.target import Target, parse_target
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.channels import parse_channel
+from kernelpick.core.spec.needs import is_installed
 from kernelpick.resolver import sources
 
 if TYPE_CHECKING:
@@ -55,8 +56,8 @@ class Format(enum.StrEnum):
 
 
 _USE = {
-    Format.AITER: "AITER reads a table from its variable, such as AITER_CONFIG_FMOE, in place of all its own files",
     Format.AITER_UNTUNED: "AITER's tuners read these lists, and so does `kernelpick plan FILE... --engine aiter`",
+    Format.AITER: "AITER reads each table from its variable, in place of all its own files",
     Format.VLLM: "vLLM reads the Triton MoE files with VLLM_TUNED_CONFIG_FOLDER={}, others only from its own folders",
     Format.SGLANG: "SGLang reads the MoE files with SGLANG_MOE_CONFIG_DIR={}, in place of all its own",
     Format.TUNABLEOP: "torch reads them with PYTORCH_TUNABLEOP_ENABLED=1 PYTORCH_TUNABLEOP_TUNING=0 "
@@ -76,6 +77,9 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", help="The file to write; for an engine, the folder.")],
     target: Annotated[str | None, typer.Option(help="For an engine: only what it reads on this target.")] = None,
     no_trials: Annotated[bool, typer.Option("--no-trials", help="Leave trials and builds out of a bundle.")] = False,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="For aiter: rebuild the installed modules that lack a row. Takes minutes.")
+    ] = False,
     source: Annotated[str | None, typer.Option(help="Ask a server's URL or a snapshot file, not a database.")] = None,
     channel: Channel = None,
     db: Db = None,
@@ -87,8 +91,11 @@ def export(
         raise InputError(f"a {kind} holds every target; leave --target out")
     if source and db:
         raise InputError("--source and --db each say where to look; give one")
+    if rebuild and not (kind is Format.AITER and is_installed("aiter")):
+        raise InputError("--rebuild is for --format aiter, where AITER is installed")
     origin = _Origin(source, db, channel)
     details: dict[str, object]
+    problems: list[str] = []
     if kind in _USE:
         device = None if target is None else parse_target(target)
         files, notes = _engine_files(kind, device, origin)
@@ -100,11 +107,20 @@ def export(
                 problem = f"no engine on {device or 'an AMD GPU'} has reported a miss that AITER's tables could hold"
             notes += (f"delete {output / name}, which is no longer live" for name in folder.earlier())
             raise InputError("\n  ".join([problem, *notes]))
+        if kind is Format.AITER:
+            from kernelpick.engines.aiter.delivery import Delivery
+
+            delivery = Delivery(files, origin.snapshot, device, output)
+            files = delivery.files
         notes += (f"removed {name}, which is no longer live" for name in folder.write(files))
         # SGLang fails on a folder that has no MoE files.
         if kind is not Format.SGLANG or any(name.startswith("configs/") for name in files):
             notes.append(_USE[kind].format(output.absolute()))
         details, what = {"files": sorted(files), "notes": notes}, f"{len(files)} file{'s' * (len(files) > 1)}"
+        if kind is Format.AITER:
+            outcome = delivery.finish(rebuild)
+            notes, problems = list(dict.fromkeys(notes + outcome.notes)), outcome.problems
+            details |= vars(outcome) | {"notes": notes}
         if not as_json:
             note("\n".join(notes))
     elif kind is Format.BUNDLE:
@@ -119,6 +135,9 @@ def export(
         print_json({"format": kind.value, "path": str(output), **details})
     else:
         print(f"wrote {what} to {output}")
+    if problems:
+        note("\n".join(f"error: {problem}" for problem in problems))
+        raise typer.Exit(1)
 
 
 class _Origin:

@@ -28,8 +28,9 @@ Export = tuple[dict[str, str], list[str]]
 
 def for_aiter(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:
     found = rows()
-    tuned, notes = triton_gemm.tuned_files(snapshot(), found, target)
-    return aiter.row_files(found, target) | tuned, [*aiter.cautions(found, target), *versions(found, target), *notes]
+    files, notes = aiter.with_winners(live := snapshot(), found, target)
+    tuned, more = triton_gemm.tuned_files(live, found, target)
+    return files | tuned, [*notes, *aiter.cautions(found, target), *versions(found, target), *more]
 
 
 def for_aiter_tuners(snapshot: Callable[[], Snapshot], rows: Rows, target: Target | None, usage: Usages) -> Export:

@@ -1,4 +1,4 @@
-"""Imported rows as AITER's files: one for each table, merged, with one row for each key."""
+"""Imported rows and our winners as AITER's files: one for each table, merged, with one row for each key."""
 
 from __future__ import annotations
 
@@ -9,11 +9,26 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.lookup.answers import serves
+from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.imported.compose import first_activation
 from kernelpick.core.snapshot.imported.rows import ImportedRow, by_slot, standing
 from kernelpick.core.spec.imported import OPS
 from kernelpick.engines.aiter import triton_configs as aiter_triton
+from kernelpick.engines.aiter.placement import INCUMBENT, MEASURED, SUFFIX, place, promotions, release_in
 from kernelpick.engines.aiter.tables import LAYOUTS, TableLayout
+
+
+def with_winners(
+    snapshot: Snapshot, rows: Iterable[ImportedRow], target: Target | None
+) -> tuple[dict[str, str], list[str]]:
+    """With no AITER at hand, the winners that count are those of the one that was tuned with last."""
+
+    def release_of(table: str) -> str:
+        return release_in(snapshot.ops[table + SUFFIX].variants[INCUMBENT].source)
+
+    known = (row for own in _by_op(rows, target).values() for row in own)
+    placed = place(promotions(snapshot, target), known, release_of)
+    return row_files(placed.rows, target), placed.notes
 
 
 def row_files(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, str]:
@@ -21,7 +36,7 @@ def row_files(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, s
     files = {}
     for op, own in _by_op(rows, target).items():
         if layout := LAYOUTS.get(op):
-            files[f"{layout.file}.csv"] = _table(layout, own)
+            files[f"{layout.file}.csv"] = table_text(op, own)
         else:
             files |= {f"triton/{path}": text for path, text in aiter_triton.write(own)}
     return files
@@ -47,14 +62,16 @@ def _by_op(rows: Iterable[ImportedRow], target: Target | None) -> dict[str, list
     return found
 
 
-def _table(layout: TableLayout, rows: Sequence[ImportedRow]) -> str:
+def table_text(op: str, rows: Sequence[ImportedRow]) -> str:
+    layout = LAYOUTS[op]
     extra = sorted({name for row in rows for name in row.entries[0][1]} - set(layout.columns))
     out = io.StringIO()
     writer = csv.DictWriter(out, [*layout.columns, *extra], extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     # As in AITER's own merge, a measurement that a row's layout lacked is 0.
     blank = {name: "" if name == "_tag" else 0 for name in layout.columns}
-    for row in _in_order(layout, rows):
+    # Of a GEMM's rows that differ in a field that AITER's build does not read, the last one counts.
+    for row in sorted(_in_order(layout, rows), key=lambda row: row.generation == MEASURED and layout.tokens != "token"):
         tokens, config = row.entries[0]
         time = row.latency_us or row.details.get("us", 0)
         device = {"gfx": row.target.arch, "arch": row.target.arch, "cu_num": row.target.units}

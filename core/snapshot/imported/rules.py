@@ -85,10 +85,13 @@ def _padded(counts: set[int], width: int) -> Iterator[Span]:
     return _steps(starts, pick)
 
 
+def batched_sizes(tokens: int) -> tuple[int, int]:
+    return tokens, max(_next_power(tokens), 16) if 1 < tokens <= 16384 else 20480 if 1 < tokens <= 20480 else tokens
+
+
 def _batched(counts: set[int]) -> Iterator[Span]:
     def pick(tokens: int) -> int | None:
-        padded = max(_next_power(tokens), 16) if 1 < tokens <= 16384 else 20480 if 1 < tokens <= 20480 else tokens
-        return next((size for size in (tokens, padded) if size in counts), None)
+        return next((size for size in batched_sizes(tokens) if size in counts), None)
 
     return _steps({20481, *counts, *(count + 1 for count in counts), *(2**power + 1 for power in range(15))}, pick)
 

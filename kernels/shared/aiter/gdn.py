@@ -1,7 +1,5 @@
 """AITER's FlyDSL gated delta net: as AITER would configure it, and with its three parameters searched."""
 
-# mypy: disable-error-code="import-not-found"
-
 from __future__ import annotations
 
 import functools

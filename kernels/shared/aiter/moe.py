@@ -1,7 +1,5 @@
 """AITER's `fused_moe`, whole: its own sorting, and the two stages that its tuned tables name."""
 
-# mypy: disable-error-code="import-not-found"
-
 from __future__ import annotations
 
 import torch
@@ -45,8 +43,9 @@ VARIANTS = [
     Variant(
         "aiter",
         _fused,
-        # From 256 tokens, gpt-oss's activations are quantised to MXFP4. Only its CK-Tile kernels take a bias.
-        supports=f"{ON_AMD} and (activation != 'gpt_oss' or tokens < 256)"
+        # From 256 tokens, gpt-oss's activations are quantised to MXFP4. Only its CK-Tile kernels take a bias,
+        # and a build for gfx942 has none of those for FP4.
+        supports=f"{ON_AMD} and (activation != 'gpt_oss' or (arch == 'gfx950' and tokens < 256))"
         " and (not bias or (activation == 'gpt_oss' and inter_dim % 256 == 0))",
         needs="aiter.fused_moe",
     )

@@ -7,6 +7,8 @@
     row, log = real_aiter.call(tmp_path, lookup, 3)
     harness.run("tune", ..., **real_aiter.environment(tmp_path))
 
+With `**real_aiter.DEVICE` among the variables, its kernels are computed in PyTorch, and the CPU is taken for that GPU.
+
 `python -m tests.support.real_aiter FOLDER COMMAND...` runs any command so. The source comes from `../shared/data`, and
 is unpacked into the user's cache folder with what it imports. `site/` holds all that is not AITER's own.
 """
@@ -28,6 +30,7 @@ RELEASE = "aiter-e4048607"
 SITE = Path(__file__).with_name("site")
 REQUIREMENTS = "pandas==3.1.2 python-dateutil==4.0.0 psutil==7.2.2 einops==0.8.2"
 FLYDSL = "flydsl==0.3.1"  # AITER's own pin.
+DEVICE = {"STAND_IN_DEVICE": "1", "STAND_IN_TARGET": "1"}
 UNITS = {"gfx950": 256, "gfx942": 304}
 
 
@@ -55,6 +58,7 @@ def environment(folder, arch="gfx950", flydsl=True):
     return {
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PYTHONDONTWRITEBYTECODE": "",
+        "OMP_NUM_THREADS": "1",
         "ROCM_PATH": str(SITE / "rocm"),
         "AITER_JIT_DIR": str(Path(folder, "aiter-jit")),
         "CU_NUM": str(UNITS[arch]),

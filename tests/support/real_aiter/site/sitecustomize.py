@@ -2,11 +2,22 @@
 
 import importlib
 import importlib.machinery
+import os
 import sys
 from pathlib import Path
 
 # For each module, what is called with it once it has run.
 AFTER = {"aiter.jit.core": "stand_in_machine.install"}
+if os.environ.get("STAND_IN_DEVICE"):
+    AFTER |= {
+        "aiter.fused_moe": "stand_in_experts.install",
+        "aiter.ops.flydsl.gemm_kernels": "stand_in_device.install",
+        "aiter.ops.flydsl.gemm_a8w8_bpreshuffle_8wave": "stand_in_device.install",
+        "aiter.ops.triton.gemm.basic.gemm_a16w16": "stand_in_device.install",
+        "aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale": "stand_in_device.install",
+    }
+if os.environ.get("STAND_IN_TARGET"):
+    AFTER["kernelpick.kernels.runtime.hardware"] = "stand_in_target.install"
 # It fills a cache with every FlyDSL GEMM's name, for 7 s. AITER parses a name that is not there, to the same end.
 PREFILL = {"aiter.ops.flydsl.gemm_kernels": "\n_register_all_configs()\n"}
 

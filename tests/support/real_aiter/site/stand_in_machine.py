@@ -6,6 +6,7 @@ import os
 import types
 from pathlib import Path
 
+import stand_in_device
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -20,9 +21,13 @@ def install(core):
             return real(module, *arguments, **options)
         if module == "module_gemm_common":
             return lambda declared: ctypes.CDLL(Path(core.AITER_ROOT_DIR, "padding.so")).getPaddedM
+        if os.environ.get("STAND_IN_DEVICE"):
+            return functools.partial(stand_in_device.compiled, core, module)
         return device_call
 
     core.compile_ops = compile_ops
+    if os.environ.get("STAND_IN_DEVICE"):
+        stand_in_device.install_builds(core)
 
 
 def device_call(declared):
