@@ -54,20 +54,28 @@ def selftest(
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, help="The most seconds for one check. AITER's first calls may need more.")
     ] = 120,
+    only: Annotated[str, typer.Option(help="Only the ops whose names start so, as in aiter.")] = "",
     devices: Devices = None,
     modules: Modules = None,
     as_json: Json = False,
 ) -> None:
-    """Check every op's variants against its reference. It runs on each chosen device, and writes a report."""
+    """Check every op's variants against its reference. It runs on each chosen device, and writes a report.
+
+    With AITER on an AMD GPU, it also tunes one small shape, exports it and verifies the row.
+    """
     require("tuner")
+    from kernelpick.engines.aiter.rehearsal import OP, rehearse
     from kernelpick.tuner.workflows import selftest as checker
 
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise InputError(f"cannot write {output}: name a file in an existing folder with -o")
     with progress_bar() as show:
         report = checker.selftest(
-            modules or (), devices, samples, lambda n, of: show(n / of, f"{n} of {of} checked"), timeout
-        )
+            modules or (), devices, samples, lambda n, of: show(n / of, f"{n} of {of} checked"), timeout, only,
+            rehearse if OP.startswith(only) else lambda fleet: {},
+        )  # fmt: skip
+    loop = report.get("aiter", {})
+    report["passed"] &= not loop.get("problems")
     report["machine"] = _machine_report()
     write_file(output, json.dumps(report, indent=1) + "\n")
     if as_json:
@@ -85,6 +93,9 @@ def selftest(
                     f"{check['status']}: {check['variant']}({spell(check['config'])}) "
                     f"at {spell(check['shape'])}: {check['detail']}"
                 )
+        if loop:
+            print(f"AITER: tuned {loop['shape']}, and its own lookup picks our row at {loop['verified']} sizes")
+            print("".join(f"problem: {problem}\n" for problem in loop["problems"]), end="")
         print(f"\n{'passed' if report['passed'] else 'FAILED'} on {report['target']}; the report is in {output}")
     if not report["passed"]:
         raise typer.Exit(1)

@@ -51,7 +51,9 @@ class Delivery:
         outcome = Outcome(self._variables, notes=list(self._placed.notes))
         outcome.notes += (f"{name}={path}" for name, path in self._variables.items())
         if others := sorted(self.files.keys() - {merging.SETTINGS, *merging.tables_in(self.files).values()}):
-            outcome.notes.append(f"AITER has no variable for {len(others)} files, such as {others[0]}; copy them into it")
+            outcome.notes.append(
+                f"AITER has no variable for {len(others)} files, such as {others[0]}; copy them into it"
+            )
         if not self._variables:
             return outcome
         outcome.notes.append(f"to set these, `source {self._folder / merging.SETTINGS}`, and restart the engine")

@@ -81,7 +81,8 @@ def package() -> Path | None:
 
 
 def _package() -> Path:
-    assert (found := package())
+    found = package()
+    assert found
     return found
 
 

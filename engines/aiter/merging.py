@@ -72,7 +72,7 @@ def merge(
 ) -> Placed:
     """The winners, over the imported rows, over those that AITER reads under `variables`."""
     tables = {promotion.subject.op.removesuffix(SUFFIX) for promotion in chosen} | {row.op for row in imported}
-    theirs, notes = [], []
+    theirs, notes = list[ImportedRow](), []
     for table in sorted(tables):
         for path in installed.table_files(table, variables):
             # The name tells the table, and the user's file may have any.

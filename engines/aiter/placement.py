@@ -75,7 +75,7 @@ def place(
     release_of: Callable[[str], str],
     can_run: Callable[[ImportedRow], bool] = lambda row: True,
 ) -> Placed:
-    """Lays winners over `known`, which has one row for a key. Only those of the given release and that can run count."""
+    """Lays winners over `known`, which has one row for a key. Those of another release are left out."""
     tables: dict[tuple[object, ...], dict[tuple[Values, int], ImportedRow]] = defaultdict(dict)
     placed = Placed([])
     for row in known:

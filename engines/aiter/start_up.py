@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections.abc import Mapping
 
 from kernelpick.core.files import write_whole
 from kernelpick.core.hardware.toolchain import differences
@@ -20,16 +19,22 @@ from kernelpick.engines.aiter.placement import promotions
 _THEIRS = "KERNELPICK_AITER_TABLES"
 
 
-def provide_tables(snapshot: Snapshot, toolchain: Mapping[str, str], log: logging.Logger) -> None:
+def provide_tables(snapshot: Snapshot, log: logging.Logger) -> None:
     """AITER reads each variable at its first lookup, which comes after the plugins."""
+    if not (installed.package() and (tuned := list(promotions(snapshot, None)))):
+        return
+    from kernelpick.kernels.runtime.hardware import toolchain_for
+
     names = installed.VARIABLES.values()
-    theirs = json.loads(os.environ.setdefault(_THEIRS, json.dumps({n: os.environ[n] for n in names if n in os.environ})))
+    theirs = json.loads(
+        os.environ.setdefault(_THEIRS, json.dumps({n: os.environ[n] for n in names if n in os.environ}))
+    )
     for name in names:
         os.environ.pop(name, None)
     os.environ.update(theirs)
-    tuned = list(promotions(snapshot, None)) if installed.package() else []
-    chosen = [promotion for promotion in tuned if not differences(toolchain, promotion.subject.toolchain)]
-    if tuned and not chosen:
+    # hipBLASLt's numbers hold for one build of it.
+    chosen = [p for p in tuned if not differences(toolchain_for(p.subject.target), p.subject.toolchain)]
+    if not chosen:
         log.warning("kernelpick: AITER keeps its tables, since the winners are of another toolchain. Tune again")
     placed = merging.merge(chosen, [], theirs, can_run=installed.is_built)
     for note in placed.notes:

@@ -1,6 +1,7 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, and an exception there would stop the engine.
 
-With `KERNELPICK_SOURCE` it gives vLLM that source's MoE files. With `KERNELPICK_APPLY` it takes layers.
+With `KERNELPICK_SOURCE` it gives vLLM that source's MoE files. With `KERNELPICK_APPLY` it takes layers, and gives
+AITER its tuned rows.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from kernelpick.engines.vllm.releases import RELEASES
 if TYPE_CHECKING:
     from kernelpick.core.snapshot.document import Snapshot
 
-KINDS = ("experts", "router", "linear", "head", "gdn", "kernels")
+KINDS = ("experts", "router", "linear", "head", "gdn", "kernels", "aiter")
 TIMEOUT_S = 5.0
 # The first process leaves its snapshot's digest here for those that it starts, or says that it has warned already.
 _CHOSEN, _NONE = "KERNELPICK_VLLM_SNAPSHOT", "none"
@@ -58,9 +59,20 @@ def _take_layers(apply: str, get_snapshot: Callable[[], Snapshot]) -> bool:
         os.environ[_CHOSEN] = chosen or _NONE
         return not is_fetching
     os.environ[_CHOSEN] = worker.snapshot.digest
+    if "aiter" in kinds:
+        _give_aiter_rows(worker.snapshot)
     prefixes = {*os.environ.get(_RAY_PREFIXES, "").split(","), "KERNELPICK_"} - {""}
     os.environ[_RAY_PREFIXES] = ",".join(sorted(prefixes))
     return True
+
+
+def _give_aiter_rows(snapshot: Snapshot) -> None:
+    try:
+        from kernelpick.engines.aiter.start_up import provide_tables
+
+        provide_tables(snapshot, _log)
+    except Exception as error:  # noqa: BLE001 - nothing may stop the engine.
+        _log.warning("kernelpick: AITER keeps its own tables, after %s: %s", type(error).__name__, error)
 
 
 def _kinds(apply: str) -> set[str]:

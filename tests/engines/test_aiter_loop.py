@@ -93,7 +93,7 @@ def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", os.environ | {"AITER_JIT_DIR": machine["AITER_JIT_DIR"]})
         patch.syspath_prepend(real_aiter.source())
-        provide_tables(Snapshot.from_json(snapshot.read_text(), "test"), {}, logging.getLogger("engine"))
+        provide_tables(Snapshot.from_json(snapshot.read_text(), "test"), logging.getLogger("engine"))
         given = {table for table in TUNERS if VARIABLES[table] in os.environ}
     compiled = {table for (table, _), size in winners.items() if size["variant"] in TUNERS[table].modules}
     assert given >= TUNERS.keys() - compiled >= {"aiter.bf16_gemm", "aiter.a8w8_bpreshuffle_gemm", "aiter.fmoe"}
@@ -112,9 +112,27 @@ def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog
         assert count > len(ours) + 100, "AITER's own rows must stay"
         assert float(ours[tokens]["us"]) == size["latency_us"]
         assert all(ours[tokens][name] == str(value) for name, value in size["config"].items())
-        name, ((_, given),) = size["config"].get("kernelName") or size["config"].get("kernelName1"), reached[table, tokens]
+        name, ((_, given),) = (
+            size["config"].get("kernelName") or size["config"].get("kernelName1"),
+            reached[table, tokens],
+        )
         assert name in text if name else given["solution_index"] == size["config"]["solidx"]
         assert all(given[cell] == value for cell, value in size["config"].items() if cell in given and value != "")
     header = tmp_path / "aiter-jit/build/module_gemm_a8w8/blob/gemm_a8w8_lookup.h"
     kernel = re.search(r'\{"gfx950", 256, 1, 384, 256\},[\s\\]*(\w+)', header.read_text())[1]
     assert kernel == winners["aiter.a8w8_gemm", 1]["config"]["kernelName"]
+
+
+def test_selftest_runs_each_library_and_the_loop_and_reports_a_failed_build(tmp_path):
+    path = tmp_path / "report.json"
+    machine = real_aiter.environment(tmp_path, "gfx942") | real_aiter.DEVICE | {"STAND_IN_TROUBLE": "picky broken"}
+    done = run("selftest", "--only", "aiter.", "--samples", 1, "-o", path, status=1, **machine)
+    report = json.loads(path.read_text())
+    passed = {(check["op"], check["variant"]) for check in report["checks"] if check["status"] == "ok"}
+    assert {op for op, _ in passed} == {f"{table}_kernels" for table in TUNERS if "a4w4" not in table}
+    libraries = "aiter asm asm_1stage ck cktile flydsl hipblaslt opus skinny torch triton"
+    assert {variant for _, variant in passed} == set(libraries.split())
+    (failed,) = (check for check in report["checks"] if check["status"] not in ("ok", "skipped"))
+    assert failed["detail"].startswith("ImportError: AITER could not build module_gemm_a8w8_blockscale_tune")
+    assert (report["target"], report["aiter"]["verified"], report["aiter"]["problems"]) == ("mi300x", 2, [])
+    assert "its own lookup picks our row at 2 sizes" in done.stdout

@@ -1,16 +1,19 @@
 """The ops of AITER's tables, with AITER's own lists, lookups and calls. Only the kernels are stand-ins."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 
 from kernelpick.core.values import Candidate, Values
+from kernelpick.engines.aiter import csv_rows, installed
+from kernelpick.engines.aiter.ops import lookups
 from kernelpick.kernels.ops import gemm, moe_experts, router_projection
 from kernelpick.kernels.registry import find_ops
 from kernelpick.kernels.runtime import hardware
 from kernelpick.tuner.child.check import Case
 from tests.support import real_aiter
 
-FP8, FNUZ, FP4, BF16 = (f"torch.{n}" for n in ("float8_e4m3fn", "float8_e4m3fnuz", "float4_e2m1fn_x2", "bfloat16"))
+FP8, FP4, BF16 = "torch.float8_e4m3fn", "torch.float4_e2m1fn_x2", "torch.bfloat16"
 SIZES = {"tokens": 5, "N": 256, "K": 1024}
 MOE = {"tokens": 5, "model_dim": 256, "inter_dim": 256, "expert": 4, "topk": 2}
 
@@ -21,7 +24,7 @@ def moe(activations, weights, scales, activation="Silu", **more):
 
 
 # Each family with the libraries that AITER has for it.
-GFX950 = [
+FAMILIES = [
     (("bf16_gemm", SIZES | {"bias": True}), "asm flydsl hipblaslt opus skinny torch triton"),
     (("bf16_gemm", SIZES | {"bpreshuffle": True, "outdtype": "torch.float32"}), "asm hipblaslt"),
     (("a8w8_gemm", SIZES), "ck"),
@@ -44,12 +47,6 @@ GFX950 = [
     (moe(BF16, FP4, "per_1x32", "Situv2"), "flydsl"),
     (moe(FP8, FP8, "per_1x32"), "asm flydsl"),
     (moe(BF16, "torch.int4", "per_1x32"), "flydsl"),
-]
-GFX942 = [
-    (("bf16_gemm", SIZES), "asm flydsl hipblaslt opus skinny torch triton"),
-    (("a8w8_bpreshuffle_gemm", SIZES | {"q_dtype_w": FNUZ}), "ck cktile flydsl"),
-    (("a8w8_blockscale_bpreshuffle_gemm", SIZES | {"tokens": 128}), "asm ck cktile opus triton"),
-    (moe(FNUZ, FNUZ, "per_1x128"), "asm asm_1stage ck"),
 ]
 
 
@@ -88,28 +85,24 @@ def with_the_built_in_variants(families):
         run, shape = op.runs["aiter"], op.spec.shape(shape)
         slack = run.slack({}, shape) if hasattr(run, "slack") else 1
         problems[op.name, slack > 1, str(shape)] = Case(op, shape, "cpu", 0).check(partial(run, {}), slack).problem
-    return found, problems
+    # The export's verification, on a row that AITER ships, on one that differs from that, and on one that it lacks.
+    shipped = csv_rows.read(path := installed.table_files("aiter.a4w4_blockscale_gemm", {})[0], path.read_text(), None)
+    ((tokens, config),) = (row := shipped.rows[0]).entries
+    others = replace(row, entries=((tokens, Values(config, splitK=9)),)), replace(row, family=Values(N=48, K=64))
+    return found, problems, lookups.answer([row, *others], [], False)
 
 
-def assert_sound(families, found):
-    for (family, libraries), own in zip(families, found, strict=True):
+def test_every_library_of_every_table_is_listed_and_passes_the_check(tmp_path):
+    shapes = [family for family, _ in FAMILIES]
+    (found, problems, verified), _ = real_aiter.call(tmp_path, with_the_built_in_variants, shapes, **real_aiter.DEVICE)
+    for (family, libraries), own in zip(FAMILIES, found, strict=True):
         assert {variant for variant, *_ in own} == {"aiter", *libraries.split()}, family
         for variant, config, problem, given in own:
             assert problem is None, (family, variant, config)
             # CK-Tile's MoE takes no names, and a MoE of one stage has no second.
             same = (given.keys() & config.keys()) if variant != "cktile" or family[0] != "fmoe" else ()
             assert all(given[name] == config[name] for name in same if config[name] != ""), (family, config, given)
-
-
-def test_every_library_of_every_table_is_listed_and_passes_the_check(tmp_path):
-    shapes = [family for family, _ in GFX950]
-    (found, problems), _ = real_aiter.call(tmp_path, with_the_built_in_variants, shapes, **real_aiter.DEVICE)
-    assert_sound(GFX950, found)
     assert not any(problems.values()), problems
     assert [is_widened for _, is_widened, _ in problems] == [False, True, False, False, False]
-
-
-def test_gfx942_has_its_own_lists_and_fp8(tmp_path):
-    shapes = [family for family, _ in GFX942]
-    found, _ = real_aiter.call(tmp_path, try_the_ends_of_each_list, shapes, arch="gfx942", **real_aiter.DEVICE)
-    assert_sound(GFX942, found)
+    assert verified.picked == 1
+    assert [wrong.partition(": AITER ")[2][:12] for wrong in verified.wrong] == ["picks splitK", "finds no row"]

@@ -1,7 +1,6 @@
-"""AITER's variants, against a mock of AITER. Only the `gpu` test meets the real one."""
+"""The built-in ops' AITER variants. Two FlyDSL kernels have a mock; `engines/test_aiter_ops.py` runs the others."""
 
 import itertools
-import shutil
 import sys
 from dataclasses import replace
 
@@ -28,7 +27,7 @@ from tests.support.kernel_checks import INTERPRETED, assert_matches_reference, a
 MOCK = ROOT / "tests" / "support" / "mock_aiter"
 AMD = parse_target("mi355x")
 PEERS = [(op, variant.name) for op in builtin_ops().values() for variant in op.variants if variant.needs]
-AITER = Candidate("aiter", Values())
+AITER, STAGES = Candidate("aiter", Values()), Candidate("stages", Values())
 MOE = {"model_dim": 128, "inter_dim": 256, "experts": 4, "top_k": 2}
 without_aiter = pytest.mark.skipif(is_installed("aiter"), reason="AITER is installed")
 interpreted_only = pytest.mark.skipif(not INTERPRETED, reason="its Triton kernel runs under the interpreter")
@@ -68,44 +67,37 @@ def test_they_are_described_everywhere_legal_on_amd_only_and_never_a_default(op,
 
 def test_a_module_is_found_without_importing_its_package(aiter):
     assert is_installed("aiter.ops.flydsl.linear_attention_kernels")
-    assert not any(map(is_installed, ["aiter.ops.absent", "aiter.tuned_gemm.tgemm", "absent.tuned_gemm", "sys.path"]))
-    assert not replace(gemm.OP).spec.missing()
+    assert not any(
+        map(is_installed, ["aiter.ops.absent", "aiter.ops.flydsl.kimi_k3_gate.name", "absent.tuned_gemm", "sys.path"])
+    )
+    assert not replace(gdn_decode.OP).spec.missing()
     assert "aiter" not in sys.modules
-
-
-@pytest.mark.parametrize("has_out", [True, False])
-def test_the_dense_products(aiter, monkeypatch, has_out):
-    from aiter.tuned_gemm import tgemm
-
-    if not has_out:  # As before that keyword came.
-        mm = tgemm.mm
-        monkeypatch.setattr(tgemm, "mm", lambda inp, weights, bias=None, otype=None: mm(inp, weights, bias, otype))
-    for flag in (True, False):
-        check(gemm.OP, AITER, tokens=7, n=130, k=100, dtype="fp16" if flag else "bf16", bias=flag)
-        check(router_projection.OP, AITER, tokens=3, hidden=100, experts=37, round_to_bf16=flag)
 
 
 def test_the_kimi_router(aiter):
     check(router_projection.OP, Candidate("aiter_kimi_k3", Values()), tokens=1, hidden=7168, experts=896)
 
 
-@pytest.mark.parametrize("variant", ["aiter", "stages"])
-@pytest.mark.parametrize("family", [{"bias": True}, {"activation": "situ", "inter_dim": 384}], ids=str)
-def test_the_whole_mixture(aiter, variant, family):
-    check(moe_experts.OP, Candidate(variant, Values()), tokens=5, **MOE | family)
+def test_the_mixture_of_our_own_stages():
+    for family in ({"bias": True}, {"activation": "situ", "inter_dim": 384}):
+        check(moe_experts.OP, STAGES, tokens=5, **MOE | family)
 
 
 @pytest.mark.parametrize(
-    "shape", [{"tokens": 256}, {"bias": True, "activation": "situ"}, {"bias": True, "inter_dim": 384}], ids=str
+    ("op", "target", "shape"),
+    [
+        (moe_experts.OP, "mi355x", MOE | {"tokens": 256}),
+        (moe_experts.OP, "mi355x", MOE | {"bias": True, "activation": "situ"}),
+        (moe_experts.OP, "mi355x", MOE | {"bias": True, "inter_dim": 384}),
+        (moe_experts.OP, "mi300x", MOE | {"activation": "gpt_oss"}),
+        (router_projection.OP, "mi355x", {"hidden": 128, "experts": 8, "round_to_bf16": False}),
+    ],
 )
-def test_it_is_not_offered_what_aiter_would_quantise_or_refuse(aiter, shape):
-    shape = moe_experts.OP.spec.shape({"tokens": 1, **MOE, **shape})
-    assert moe_experts.OP.spec.objection(AITER, shape, AMD)
-    with pytest.raises((AssertionError, NotImplementedError), match=r"quantised|bias"):
-        assert_matches_reference(moe_experts.OP, AITER, shape, "cpu")
+def test_it_is_not_offered_what_aiter_would_round_or_refuse(op, target, shape):
+    assert op.spec.objection(AITER, op.spec.shape({"tokens": 1} | shape), parse_target(target))
 
 
-def test_the_layer_runs_aiter_only_for_calls_that_it_can_take(aiter):
+def test_the_layer_asks_for_the_whole_mixture_only_for_calls_that_aiter_can_take():
     new, asked = kernels.Inputs("cpu"), []
 
     def weights(n, k, layout="aiter"):
@@ -119,7 +111,7 @@ def test_the_layer_runs_aiter_only_for_calls_that_it_can_take(aiter):
     biases = {"gate_up_bias": new.normal((4, 512), torch.bfloat16), "down_bias": new.normal((4, 128), torch.bfloat16)}
     wanted = kernels.moe_layer(x, router, up, down, 2, **biases, deterministic=True)
     assert_near(kernels.moe_layer(x, router, up, down, 2, **biases), wanted, 0.01)
-    with forced(moe_experts.OP, lambda shape: asked.append(shape) or AITER):
+    with forced(moe_experts.OP, lambda shape: asked.append(shape) or STAGES):
         for options in ({"deterministic": True}, {"limit": 3}, {"activation": "silu"}, {"down_bias": None}):
             kernels.moe_layer(x, router, up, down, 2, **biases | options)
         kernels.moe_layer(x, router, up, down.to(layout="plain"), 2)
@@ -186,20 +178,6 @@ def test_the_guard_builds_for_amd(tmp_path):
         spec = tools.ops["guard"]
         build = tools.builder.submit(spec, Candidate("guard", Values()), [spec.shape(spec.examples[0])]).result()
     assert (build.status, build.resources["spills"]) == ("ok", 0), build.detail
-
-
-@without_aiter
-def test_in_the_real_tuner_aiter_wins_and_its_failures_cost_only_itself(tmp_path, db):
-    (tmp_path / "aiter").symlink_to(MOCK)  # Children find it beside the module.
-    module = shutil.copy(ROOT / "tests" / "support" / "aiter_on_cpu.py", tmp_path)
-    workloads = [{"op": "cpu_gemm", "shape": {"n": n, "k": 32}, "tokens": [1]} for n in (8, 24, 40)]
-    workloads.append({"op": "cpu_moe_experts", "shape": MOE | {"inter_dim": 128, "experts": 2}, "tokens": [1]})
-    campaign = write_campaign(tmp_path, *workloads, timeout="5s")
-    report = run_json("tune", campaign, "--module", module, "--devices", "cpu", "--db", db)
-    sound, wrong, building, mixture = report["families"]
-    assert [family["sizes"][0]["variant"] for family in report["families"]] == ["aiter", "torch", "torch", "aiter"]
-    assert (sound["failures"], mixture["failures"], list(wrong["failures"])) == ({}, {}, ["incorrect"])
-    assert "aiter may have been building its kernels: give the campaign" in building["failures"]["timeout"]["example"]
 
 
 @without_aiter

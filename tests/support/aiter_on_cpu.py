@@ -1,27 +1,8 @@
-"""The built-in ops with AITER's variants made legal on the CPU, and everything else made slow."""
+"""`moe_experts` with AITER's variant made legal on the CPU."""
 
-import time
 from dataclasses import replace
 
-from kernelpick.kernels.registry import builtin_ops
+from kernelpick.kernels.ops import moe_experts
 
-
-def slowed(run):
-    def slow(*arguments):
-        time.sleep(0.03)
-        run(*arguments)
-
-    return slow
-
-
-def on_cpu(op):
-    variants = [
-        replace(v, supports=v.supports.replace("backend == 'hip'", "True").replace("wave_size == 64", "True"))
-        if v.needs
-        else replace(v, run=slowed(v.run))
-        for v in op.variants
-    ]
-    return replace(op, name=f"cpu_{op.name}", variants=variants)
-
-
-GEMM, MOE = (on_cpu(builtin_ops()[name]) for name in ("gemm", "moe_experts"))
+VARIANTS = [replace(v, supports="True") if v.needs else v for v in moe_experts.OP.variants]
+MOE = replace(moe_experts.OP, name="cpu_moe_experts", variants=VARIANTS)

@@ -49,6 +49,19 @@ def test_its_parameters_are_searched_and_it_can_win(db):
     assert (size.variant, size.config) == ("peer", {"lanes": 1})
 
 
+def test_a_wrong_result_at_one_size_is_warned_of_and_costs_no_other(db, caplog):
+    device = device_with(PRESENT, factor=0.1)
+    sound = device.latency_us
+    device.latency_us = lambda config, shape: (
+        None if "lanes" in config and shape["tokens"] == 1 else sound(config, shape)
+    )
+    assert [size.variant for size in device.tune(db, [1, 2]).families[0].sizes] == ["tiled", "peer"]
+    assert "no winner is timed against peer at tokens=1 (wrong)" in caplog.text
+    device.latency_us = sound
+    assert device.tune(db, [1, 2]).families[0].sizes[0].variant == "tiled"
+    assert device.tune(db, [1, 2], options={"retry_failed": True}).families[0].sizes[0].variant == "peer"
+
+
 def test_each_worker_answers_for_its_own_packages(db, caplog):
     devices = device_with(PRESENT, 0.1), device_with(ABSENT, 0.1)
     workloads = [Workload(op="tiled", tokens=[16], shape={"width": width}) for width in (64, 128)]

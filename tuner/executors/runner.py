@@ -47,8 +47,8 @@ class Runner:
     """Once `halted` is true, every call raises `Halted`, the one under way included.
 
     An incumbent imports its engine and compiles when it first meets a size, as does a variant that dispatches to
-    parts; a listed variant does when it first meets a family. Such first calls get a long timeout, and add up in `first_calls_s`. Deadlines are on a clock that stands
-    still for them: `time.monotonic() - first_calls_s`.
+    parts; a listed variant does when it first meets a family. Such first calls get a long timeout, and add up in
+    `first_calls_s`. Deadlines are on a clock that stands still for them: `time.monotonic() - first_calls_s`.
     """
 
     def __init__(self, device: Device, timeout_s: float, halted: Cancelled = never) -> None:

@@ -120,7 +120,11 @@ class Bench:
 
     def is_legal(self, candidate: Candidate, tokens: int) -> bool:
         spec, ledger = self.plan.spec, self.ledger
-        if candidate in ledger.failures or (candidate, tokens) in ledger.excluded or candidate.variant in self._peers.out:
+        if (
+            candidate in ledger.failures
+            or (candidate, tokens) in ledger.excluded
+            or candidate.variant in self._peers.out
+        ):
             return False
         if spec.objection(candidate, self.plan.shape(tokens), self.target):
             return False

@@ -103,7 +103,9 @@ REHEARSED = "rehearsed in Triton's interpreter, and not promoted"
 def family_result(bench: Bench, finals: Mapping[int, Final], winners: Sequence[Winner]) -> FamilyResult:
     weight_bytes, floor_us = bench.floors.get(bench.plan.sizes[0], (0, None))
     by_cause: dict[str, list[Trial]] = defaultdict(list)
-    for failure in {t.candidate: t for t in (*bench.ledger.excluded.values(), *bench.ledger.failures.values())}.values():
+    for failure in {
+        t.candidate: t for t in (*bench.ledger.excluded.values(), *bench.ledger.failures.values())
+    }.values():
         by_cause[failure.status].append(failure)
     return FamilyResult(
         op=bench.plan.spec.name,
@@ -155,7 +157,7 @@ def _size_result(bench: Bench, tokens: int, final: Final, winners: Sequence[Winn
         result["speedup"] = round(baseline_us / latency_us, 3)
         result["torch_us"] = round(baseline_us, 3) if _baseline_name(bench, tokens).endswith("PyTorch") else None
     needs = {c: need for c in final if c != bench.incumbent and (need := bench.plan.spec.variants[c.variant].needs)}
-    if peer := min(needs, key=lambda c: statistics.median(final[c]), default=None):
+    if not bench.plan.spec.listed and (peer := min(needs, key=lambda c: statistics.median(final[c]), default=None)):
         result |= {"peer": needs[peer].partition(".")[0], "peer_us": round(statistics.median(final[peer]), 3)}
     if build := bench.ledger.builds.get(candidate):
         result["spills"] = build.resources.get("spills")

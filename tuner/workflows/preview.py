@@ -47,7 +47,11 @@ def preview(
     with open_fleet(modules, devices, ray, campaign.timeout_s) as fleet:
         machines = fleet.machines
         plans = [
-            (machine, installed_only(plan, plan.spec, machine.target), _lists(fleet.workers_of(machine)[0].runner, plan))
+            (
+                machine,
+                installed_only(plan, plan.spec, machine.target),
+                _lists(fleet.workers_of(machine)[0].runner, plan),
+            )
             for machine in machines
             for plan in plan_families(campaign, machine.ops, machine.target)
         ]

@@ -97,7 +97,9 @@ def run_campaign(
 
     for machine, own in zip(machines, plans, strict=True):
         if any(plan.spec.listed for plan in own):
-            fleet.together([functools.partial(build_listed, w.runner, own, preparing) for w in fleet.workers_of(machine)])
+            fleet.together(
+                [functools.partial(build_listed, w.runner, own, preparing) for w in fleet.workers_of(machine)]
+            )
     start, served = time.monotonic(), store.compose()
     schedules: list[Schedule] = []
 

@@ -68,7 +68,8 @@ def _tolerance(shape: Shape) -> Tolerance:
 def _listing(library: str, shape: Shape) -> Iterator[dict[str, Value]]:
     _require_tunable(shape)
     if library == "hipblaslt":
-        yield from ({"solidx": int(number), "splitK": 0, "kernelName": ""} for number in _solutions(shape))
+        for number in _solutions(shape):
+            yield {"solidx": int(number), "splitK": 0, "kernelName": ""}
         return
     for number, split, name, own, *_ in tuners.tasks(TABLE, Values(shape)):
         if own == library:

@@ -141,7 +141,7 @@ def reference(
         weight = weights[tokens, slots, None]
         first, last = (weight, 1) if shape["doweight_stage1"] else (1, weight)
         gate, up = (first * (x[tokens].float() @ _values(shape, plain_w1, plain_w1_scale, expert).T)).chunk(2, 1)
-        hidden = _ACTIVATIONS[shape["act_type"]](gate, up)  # type: ignore[no-untyped-call]
+        hidden = _ACTIVATIONS[shape["act_type"]](gate, up)
         out[tokens] += last * (hidden @ _values(shape, plain_w2, plain_w2_scale, expert).T)
     return {"out": out}
 

@@ -23,7 +23,7 @@ from kernelpick.engines.aiter.verification import Verified
 from kernelpick.tuner.child.failures import summarise
 
 
-def found_for(table: str, family: Values, tokens: int) -> Mapping[str, Any] | None:
+def _found_for(table: str, family: Values, tokens: int) -> Mapping[str, Any] | None:
     """The cells that AITER goes by, or those of them that it shows."""
     from aiter import tuned_gemm
     from aiter.jit.core import AITER_CONFIGS
@@ -40,7 +40,9 @@ def found_for(table: str, family: Values, tokens: int) -> Mapping[str, Any] | No
     if "q_dtype_w" in family:
         found = gemm_op_a8w8.get_GEMM_config_with_quant_type(*sizes, dtype_of(family["q_dtype_w"]), path)
     else:
-        found = gemm_op_a4w4.get_GEMM_config(*sizes) if "a4w4" in table else gemm_op_a8w8.get_CKGEMM_config(*sizes, path)
+        found = (
+            gemm_op_a4w4.get_GEMM_config(*sizes) if "a4w4" in table else gemm_op_a8w8.get_CKGEMM_config(*sizes, path)
+        )
     return found
 
 
@@ -65,7 +67,7 @@ def _expert_kernels(family: Values, tokens: int) -> dict[str, str] | None:
 def _difference(row: ImportedRow) -> str | None:
     tokens, config = row.entries[0]
     where = f"{LAYOUTS[row.op].file}.csv, {spell(row.family)} tokens={tokens}"
-    if (found := found_for(row.op, row.family, int(tokens))) is None:
+    if (found := _found_for(row.op, row.family, int(tokens))) is None:
         return f"{where}: AITER finds no row"
     # pandas reads an empty cell as NaN.
     other = {name: found[name] for name in config if name in found and str(found[name]) != str(config[name] or "nan")}
@@ -88,7 +90,7 @@ def _unbuilt(rows: Iterable[ImportedRow]) -> list[str]:
     return sorted({str(installed.module_of(row)) for row in rows if not installed.is_built(row)})
 
 
-def _answer(tuned: Sequence[ImportedRow], new: Sequence[ImportedRow], rebuild: bool) -> Verified:
+def answer(tuned: Sequence[ImportedRow], new: Sequence[ImportedRow], rebuild: bool) -> Verified:
     from aiter.jit.utils.chip_info import get_cu_num, get_gfx_runtime
 
     device = Target(get_gfx_runtime(), get_cu_num())
@@ -103,12 +105,12 @@ def _answer(tuned: Sequence[ImportedRow], new: Sequence[ImportedRow], rebuild: b
 
 
 def main(path: Path) -> None:
-    answer: Verified | str
+    found: Verified | str
     try:
-        answer = _answer(*pickle.loads(path.read_bytes()))
+        found = answer(*pickle.loads(path.read_bytes()))
     except Exception as error:  # noqa: BLE001 - the process boundary.
-        answer = summarise(error)
-    path.write_bytes(pickle.dumps(answer))
+        found = summarise(error)
+    path.write_bytes(pickle.dumps(found))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,4 @@
-"""A stand-in for AITER: its signatures and the layouts that it assumes, with the mathematics in PyTorch.
+"""Two of AITER's FlyDSL kernels, with the mathematics in PyTorch. `real_aiter` is for everything else.
 
 Tests link this folder as `aiter`. Where AITER would silently misread an argument, this raises.
 """
-
-import enum
-
-ActivationType = enum.Enum("ActivationType", ["Silu", "Swiglu", "Situv2"])
-QuantType = enum.Enum("QuantType", ["No", "per_1x32"])

@@ -50,7 +50,7 @@ def summed(x, w, parts, dtype):
 
 
 def scaled(name, given):
-    x, w, *rest = given.values()
+    x, w, *_ = given.values()
     x_scale, w_scale, *_ = (value for key, value in given.items() if "scale" in key)
     out = next(value for key, value in given.items() if key in ("Out", "out", "y", "Y"))
     if "shuffle" in name or "a4w4" in name or "asm" in name or "8wave" in name:
@@ -142,7 +142,7 @@ def install_builds(core):
             print(module, file=log)
         if "slow" in TROUBLE and module.endswith("blockscale_tune"):
             time.sleep(1)
-        if "broken" in TROUBLE and module == "module_gemm_a4w4_blockscale_tune":
+        if "broken" in TROUBLE and module.endswith("blockscale_tune"):
             raise RuntimeError(f"[aiter] build [{module}] under {blob} failed !!!!!!")
         if "--tune_file " in given["blob_gen_cmd"]:
             blob.mkdir(parents=True, exist_ok=True)
