@@ -100,8 +100,8 @@ def test_every_library_of_every_table_is_listed_and_passes_the_check(tmp_path):
         for variant, config, problem, given in own:
             assert problem is None, (family, variant, config)
             # CK-Tile's MoE takes no names, and a MoE of one stage has no second.
-            same = (given.keys() & config.keys()) if variant != "cktile" or family[0] != "fmoe" else ()
-            assert all(given[name] == config[name] for name in same if config[name] != ""), (family, config, given)
+            cells = {name: cell for name, cell in config.items() if cell != "" and not str(cell).startswith("cktile_")}
+            assert all(given[name] == cells[name] for name in given.keys() & cells), (family, config, given)
     assert not any(problems.values()), problems
     assert [is_widened for _, is_widened, _ in problems] == [False, True, False, False, False]
     assert verified.picked == 1
