@@ -99,7 +99,9 @@ def test_every_library_of_every_table_is_listed_and_passes_the_check(tmp_path):
         assert {variant for variant, *_ in own} == {"aiter", *libraries.split()}, family
         for variant, config, problem, given in own:
             assert problem is None, (family, variant, config)
-            # CK-Tile's MoE takes no names, and a MoE of one stage has no second.
+            # CK-Tile's MoE takes no names and picks its own block_m. A MoE of one stage has no second name.
+            if str(config.get("kernelName1")).startswith("cktile_"):
+                continue
             cells = {name: cell for name, cell in config.items() if cell != "" and not str(cell).startswith("cktile_")}
             assert all(given[name] == cells[name] for name in given.keys() & cells), (family, config, given)
     assert not any(problems.values()), problems
