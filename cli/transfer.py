@@ -111,8 +111,8 @@ def export(
             from kernelpick.engines.aiter.delivery import Delivery
 
             delivery = Delivery(files, origin.snapshot, device, output)
-            files = delivery.files
-        notes += (f"removed {name}, which is no longer live" for name in folder.write(files))
+        written = delivery.files if kind is Format.AITER else files
+        notes += (f"removed {name}, which is no longer live" for name in folder.write(written))
         # SGLang fails on a folder that has no MoE files.
         if kind is not Format.SGLANG or any(name.startswith("configs/") for name in files):
             notes.append(_USE[kind].format(output.absolute()))

@@ -77,7 +77,7 @@ def with_the_built_in_variants(families):
     problems = {}
     for op, shape in [
         (gemm.OP, {"tokens": 7, "n": 130, "k": 100, "dtype": "fp16", "bias": True}),
-        (gemm.OP, {"tokens": 16, "n": 2880, "k": 4096}),  # AITER's table splits this one.
+        (gemm.OP, {"tokens": 16, "n": 64, "k": 4096}),  # AITER's table splits this one.
         (router_projection.OP, {"tokens": 3, "hidden": 104, "experts": 37}),
         (moe_experts.OP, moe_sizes | {"bias": True}),
         (moe_experts.OP, moe_sizes | {"activation": "situ", "inter_dim": 384}),

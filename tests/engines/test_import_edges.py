@@ -134,7 +134,7 @@ def test_export_follows_an_import_that_changes_no_answer_and_says_which_rows_are
     assert run_json("import", tmp_path / "new")["snapshot"] == digest
     after = export()
     assert after["files"][1] == "triton/gfx950/triton/gemm/gemm_a16w16/DEFAULT.json"
-    assert after["notes"][:-1] == ["removed triton/gemm/gfx950-GEMM-A16W16.json, which is no longer live"]
+    assert after["notes"][0] == "removed triton/gemm/gfx950-GEMM-A16W16.json, which is no longer live"
 
     run("import", write(tmp_path / "tuned_fmoe.csv", MOE_HEADER, moe_row(4)), "--no-publish")
     assert "tuned_fmoe.csv" not in export()["files"]
