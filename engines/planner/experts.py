@@ -30,11 +30,13 @@ class Experts(NamedTuple):
 def mxfp4_calls(experts: Experts) -> list[ModelCall]:
     """Those of `kernels.moe_experts`. The layout is left to the tuner."""
     _expect_bf16(experts)
-    if not experts.is_gated:
-        raise InputError(f"they have no gate, with {experts.activation}, and moe_stage1 is gated")
+    if experts.is_gated == (experts.activation == "relu2"):
+        raise InputError(f"no op has {experts.activation} with{'' if experts.is_gated else 'out'} a gate")
+    part = "experts' gate and up" if experts.is_gated else "experts' up"
+    op = "moe_up" if experts.activation in ("clamped_silu", "relu2") else "moe_stage1"
     return [
         ModelCall("expert sorting", "moe_sort", {"experts": experts.held, "top_k": experts.top_k}),
-        ModelCall("experts' gate and up", "moe_stage1", {**experts.sizes, "activation": experts.activation}),
+        ModelCall(part, op, {**experts.sizes, "activation": experts.activation}),
         ModelCall("experts' down", "moe_stage2", experts.sizes),
     ]
 

@@ -188,7 +188,8 @@ def test_activations_and_routing_are_those_that_the_code_computes():
     assert by_part(planned("mixtral"))["top-k"].pop()[0] == "softmax_topk"
     assert "always sum to 1" in " ".join(planned("qwen3_moe", norm_topk_prob=False).remarks)
     assert "top-k" not in by_part(planned("phimoe"))
-    assert "clamped_silu" in " ".join(planned("deepseek_v4").remarks)
+    assert by_part(planned("deepseek_v4"))["experts' gate and up"].pop()[0] == "moe_up"
+    assert "relu2" in shapes(planned("nemotron_h"), "experts' up")[0]
     assert "no gate" in " ".join(from_modules(default_config("nemotron_h"), engine="vllm")[0].remarks)
 
 

@@ -269,12 +269,14 @@ def test_some_layers_have_heads_of_their_own(plan, keys):
 
 def test_a_limit_is_a_clamped_silu_except_in_gpt_oss(plan):
     clamped = SPARSE | {"swiglu_limit": 7.0, "n_shared_experts": 1}
-    assert "clamped_silu" in why_not(plan(clamped), "the experts")
+    assert [f.parts for f in plan(clamped).draft.families.values() if f.op == "moe_up"] == [{"experts' gate and up": 8}]
     assert "clamped_silu" in why_not(plan(clamped), "shared expert activation")
     assert parts(plan(clamped | {"model_type": "gpt_oss"}), "experts' gate and up")[0][0]["activation"] == "gpt_oss"
 
 
 def test_experts_without_a_gate_never_get_a_gated_workload(plan):
+    assert parts(plan(SPARSE | {"mlp_hidden_act": "relu2"}), "experts' up")[0][0]["activation"] == "relu2"
+    assert "without a gate" in why_not(plan(SPARSE | {"gated_mlp": False}), "the experts")
     with pytest.raises(InputError, match="skipped the experts: they have no gate"):
         plan(SPARSE | {"mlp_hidden_act": "relu2"}, engine="vllm")
     assert "the experts have a gate, as is usual" in " ".join(

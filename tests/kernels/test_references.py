@@ -33,6 +33,7 @@ def calls(new):
         "moe_layer": (x, bf16(4, 128), up, down, 2),
         "moe_stage1": (x, up, ids),
         "moe_stage2": (bf16(3, 2, 128), down, ids, shares),
+        "moe_up": (x, up, ids),
         "pack_query": (bf16(3, 4, 8), 2),
         "router_projection": (x, bf16(16, 128)),
         "router_scores": (logits, logits[0]),

@@ -21,6 +21,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.engines.planner.config import MAX_LAYERS
 
 _MAX_MODULES = 200_000
 _LEFT_OUT = re.compile(r"^_|auto_map|implementation|quantization|backbone|dtype$|(vision|audio)_config")
@@ -28,6 +29,9 @@ _LEFT_OUT = re.compile(r"^_|auto_map|implementation|quantization|backbone|dtype$
 
 def build(nest: Sequence[Mapping[str, Any]]) -> Any:
     """`nest` is the language model's config, and then those around it. Raises `InputError` with why it cannot."""
+    for key, value in nest[0].items():
+        if re.search(r"layers?$", key.lower()) and type(value) is int and value > MAX_LAYERS:
+            raise InputError(f"{show(key)} is over the limit of {MAX_LAYERS}")
     with _quietly(), _bounded(), no_init_weights(), torch.device("meta"):
         try:
             kind = _config_class(nest)

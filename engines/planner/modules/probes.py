@@ -15,7 +15,7 @@ from kernelpick.kernels.shared.activation import activate
 
 UNKNOWN = "its own formula"
 _HUGE = 1e4
-_MAX_ROUTER = 2**26
+_MAX_VALUES = 2**26
 
 
 class _ReachedError(Exception):
@@ -38,7 +38,7 @@ def _run(module: Any, x: Tensor, children: dict[str, Any]) -> tuple[Any, ...]:
     twin._modules = {**module._modules, **children}
     for group in ("_parameters", "_buffers"):
         own = getattr(module, group).items()
-        setattr(twin, group, {name: torch.zeros(t.shape) for name, t in own if t is not None and t.ndim < 2})
+        setattr(twin, group, {name: _zeros(t) for name, t in own if t is not None and t.ndim < 2})
     try:
         twin.forward(x)
     except _ReachedError as reached:
@@ -103,8 +103,6 @@ def _gated(formula: Callable[[Tensor, Tensor], Tensor]) -> str:
 
 def routing(mixture: Any, router: str, experts: int, hidden: int) -> tuple[int, str, bool] | None:
     """How many experts a token takes, how they are scored, and whether their weights have a fixed sum."""
-    if experts * hidden > _MAX_ROUTER:
-        return None
     with _trying():
         gate = _materialized(getattr(mixture, router))
         [weight] = (parameter for parameter in gate.parameters() if parameter.shape == (experts, hidden))
@@ -130,10 +128,16 @@ def routing(mixture: Any, router: str, experts: int, hidden: int) -> tuple[int, 
 
 
 def _materialized(module: Any) -> Any:
-    """A copy on the CPU, all zeros. Tensors that were never on the meta device stay as they are."""
+    """A copy on the CPU, all zeros."""
     twin = copy.copy(module)
     twin._modules = {name: child and _materialized(child) for name, child in module._modules.items()}
     for group in ("_parameters", "_buffers"):
         own = getattr(module, group).items()
-        setattr(twin, group, {name: t if t is None else torch.zeros(t.shape, dtype=t.dtype) for name, t in own})
+        setattr(twin, group, {name: t if t is None else _zeros(t) for name, t in own})
     return twin
+
+
+def _zeros(like: Tensor) -> Tensor:
+    if like.numel() > _MAX_VALUES:
+        raise MemoryError
+    return torch.zeros(like.shape, dtype=like.dtype)

@@ -6,20 +6,25 @@ import torch
 from torch import Tensor
 
 from kernelpick.core.errors import InputError
+from kernelpick.core.spec.fields import Field
 from kernelpick.kernels.authoring.arguments import FLOATS, INDICES, expect_size, expect_tensor
 from kernelpick.kernels.ops.moe_experts import is_whole, whole
 from kernelpick.kernels.ops.moe_sort import moe_sort
 from kernelpick.kernels.ops.moe_stage1 import check_stage1, moe_stage1
 from kernelpick.kernels.ops.moe_stage2 import DETERMINISTIC, moe_stage2
+from kernelpick.kernels.ops.moe_up import ACTIVATION as UNFUSED
+from kernelpick.kernels.ops.moe_up import check_up, moe_up, rows_per_column
 from kernelpick.kernels.ops.router_projection import router_projection
 from kernelpick.kernels.ops.softmax_topk import softmax_topk
-from kernelpick.kernels.shared.activation import limit_for
+from kernelpick.kernels.shared.activation import ACTIVATIONS, limit_for
 from kernelpick.kernels.shared.experts.families import expect_weights
 from kernelpick.kernels.shared.experts.routing import ROUTING
 from kernelpick.kernels.shared.mxfp4.weights import Mxfp4Weights
 from kernelpick.kernels.shared.selection import MAX_TOP_K
 
 __all__ = ["moe_experts", "moe_layer"]
+
+_ACTIVATION = Field("activation", default="silu", choices=[*ACTIVATIONS, *UNFUSED.choices])
 
 
 def moe_experts(
@@ -43,8 +48,8 @@ def moe_experts(
         padding: False promises that every id is an expert and that no token has one twice. That is not checked.
             It lets AITER's `fused_moe` serve the call, where that won.
     """
-    clamp = check_stage1(x, gate_up, gate_up_bias, activation, limit, "gate_up")
-    _check_down(gate_up, down, down_bias, deterministic)
+    clamp = _check_up(x, gate_up, gate_up_bias, activation, limit)
+    _check_down(gate_up, down, down_bias, activation, deterministic)
     expect_tensor("topk_ids", topk_ids, (len(x), "top_k"), INDICES, x.device)
     if topk_weights is not None:
         expect_tensor("topk_weights", topk_weights, topk_ids.shape, FLOATS, x.device)
@@ -57,7 +62,8 @@ def moe_experts(
     ):
         return whole(x, gate_up, down, gate_up_bias, down_bias, topk_ids, topk_weights, activation, routing)
     sorting = moe_sort(topk_ids, gate_up.shape[0], routing=routing)
-    a = moe_stage1(x, gate_up, topk_ids, gate_up_bias, sorting, activation=activation, limit=limit, routing=routing)
+    stage1 = moe_stage1 if activation in ACTIVATIONS else moe_up
+    a = stage1(x, gate_up, topk_ids, gate_up_bias, sorting, activation=activation, limit=limit, routing=routing)
     return moe_stage2(a, down, topk_ids, topk_weights, down_bias, sorting, deterministic=deterministic, routing=routing)
 
 
@@ -82,8 +88,8 @@ def moe_layer(
         x: bf16 `[tokens, model_dim]`.
         router_weight: bf16 `[experts, model_dim]`.
     """
-    check_stage1(x, gate_up, gate_up_bias, activation, limit, "gate_up")
-    _check_down(gate_up, down, down_bias, deterministic)
+    _check_up(x, gate_up, gate_up_bias, activation, limit)
+    _check_down(gate_up, down, down_bias, activation, deterministic)
     experts, _, model_dim = gate_up.shape
     expect_tensor("router_weight", router_weight, (experts, model_dim), (torch.bfloat16,), x.device)
     if router_bias is not None:
@@ -97,9 +103,16 @@ def moe_layer(
     )  # fmt: skip
 
 
-def _check_down(gate_up: Mxfp4Weights, down: Mxfp4Weights, bias: Tensor | None, deterministic: bool) -> None:
+def _check_up(x: Tensor, gate_up: Mxfp4Weights, bias: Tensor | None, activation: str, limit: float | None) -> float:
+    _ACTIVATION.check(activation)
+    return (check_stage1 if activation in ACTIVATIONS else check_up)(x, gate_up, bias, activation, limit, "gate_up")
+
+
+def _check_down(
+    gate_up: Mxfp4Weights, down: Mxfp4Weights, bias: Tensor | None, activation: str, deterministic: bool
+) -> None:
     expect_weights("down", down, bias, gate_up.device)
-    experts, rows, _ = gate_up.shape
-    if (down.shape[0], down.shape[2]) != (experts, rows // 2):
-        raise InputError(f"down must have shape ({experts}, n, {rows // 2}) to follow {gate_up}, got {down.shape}")
+    experts, width = gate_up.shape[0], gate_up.shape[1] // rows_per_column(activation)
+    if (down.shape[0], down.shape[2]) != (experts, width):
+        raise InputError(f"down must have shape ({experts}, n, {width}) to follow {gate_up}, got {down.shape}")
     DETERMINISTIC.check(deterministic)
