@@ -20,7 +20,8 @@ _SAME = {
     names[0]: names
     for names in (
         ATTENTION, MLP, SHARED, QUERY, QKV, OUTPUT, GATE, UP, DOWN, ("k_proj", "wk"), ("v_proj", "wv"),
-        ("experts", "experts.0"), ("mamba", "mixer", "conv"), ("gate", "router", "router.gate", "router.proj"),
+        ("experts", "experts.0"), ("mamba", "mixer", "conv"),
+        ("gate", "router", "router.gate", "router.proj", "router.layer"),
     )
 }  # fmt: skip
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")

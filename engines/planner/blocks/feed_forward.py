@@ -15,7 +15,13 @@ from kernelpick.engines.vllm.triton_moe import fields as vllm
 SHARED = "shared expert"
 LATENT = ("fc1_latent_proj", "fc2_latent_proj")
 _MODULES = {"MLP": ("mlp",), SHARED: ("mlp.shared_experts", "share_expert")}
-_ROUTED = ("mlp.experts.up_proj", "mlp.experts.gate_proj", "moe.up_proj", "moe.gate_proj")
+_ROUTED = (
+    "mlp.experts.up_proj",
+    "mlp.experts.gate_proj",
+    "moe.up_proj",
+    "moe.gate_proj",
+    "block_sparse_moe.input_linear",
+)
 _SCALE_GROUP = 32
 
 
@@ -110,7 +116,8 @@ def routed(rank: Rank, layers: Layers, whole: Experts) -> None:
         raise InputError(f"an expert's {whole.inter_dim} columns do not split over {slices} ranks; change --tp or --ep")
     rank.coverage.has_experts = True
     own = whole._replace(inter_dim=whole.inter_dim // slices, ranks=ep)
-    rank.stored(layers, "mlp.experts.down_proj", "moe.down_proj")
+    # The down projections go the way of the others, and are only marked as accounted for.
+    rank.stored(layers, "mlp.experts.down_proj", "moe.down_proj", "block_sparse_moe.output_linear")
     for storage, calls in rank.stored(layers, *_ROUTED).items():
         storage = None if rank.options.dequantized and rank.options.engine else storage
         # Where the experts do not divide evenly, the first ranks hold one more.
