@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelpick.engines.decorator import tuning
+from kernelpick.engines.decorator.tolerances import usual_tolerance
 from kernelpick.kernels import Default, Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.tensors import FP4, bits, pack_fp4, unpack_fp4
 from kernelpick.tuner.child.check import Case
@@ -63,7 +63,7 @@ def test_an_expanded_input_keeps_its_strides_and_is_guarded_and_counted_once(dev
 
 @pytest.mark.parametrize("dtype", FP8, ids=str)
 def test_the_default_tolerance_of_an_fp8_output_allows_its_rounding_and_little_more(dtype):
-    wanted, usual = Inputs("cpu").normal((4096,), torch.float32), tuning._TOLERANCES[dtype]
+    wanted, usual = Inputs("cpu").normal((4096,), torch.float32), usual_tolerance([dtype])
     assert usual.suited_to(dtype).compare(wanted.to(dtype), wanted).problem is None
     assert usual.suited_to(dtype).compare((wanted * 1.001).to(dtype), wanted.to(dtype)).problem is None
     assert usual.suited_to(dtype).compare((wanted * 1.12).to(dtype), wanted).problem
