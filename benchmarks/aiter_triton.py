@@ -76,7 +76,7 @@ def time_size(aiter: ModuleType, root: Path, target: Target, m: int, n: int, k: 
             contenders[side] = functools.partial(run, config)
         except triton.OutOfResources:
             print(f"{side}'s config does not fit this GPU at {spell(shape)}")
-    return side_by_side(contenders, cold_copies(w), laps=max(1, 64 // m) if m > 16 else 4)
+    return side_by_side(contenders, cold_copies(w), laps=2)
 
 
 def judge(root: Path, target: Target, export: Path, sizes: list[int], scratch: Path, device: str) -> None:

@@ -140,6 +140,7 @@ class OpSpec:
     baseline: str = PYTORCH
     buckets: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     launch: Mapping[str, Any] | None = None
+    has_ranges: bool = dataclasses.field(default=True, compare=False)  # For the tuner, and never in a snapshot.
 
     def __post_init__(self) -> None:
         shape_names = [field.name for field in self.shape_fields]
@@ -318,6 +319,7 @@ class OpSpec:
         for variant in document["variants"].values():
             del variant["former"], variant["needs"], variant["installed"], variant["listed"]
         document["listed"] = self.listed
+        del document["has_ranges"]
         # Descriptions are hashed, and those from before these keys must keep their hashes.
         unset = [key for key in ("incumbent", "parts", "former", "buckets", "launch", "listed") if not document[key]]
         unset += ["imported", "fallbacks"] * self.tunes + ["baseline"] * (self.baseline == PYTORCH)

@@ -57,7 +57,8 @@ def lines_of(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def is_validator(cells: Sequence[str]) -> bool:
-    return cells[0].lower() == VALIDATOR.lower()
+    """Also where its first cell is garbled, since torch refuses a file that lacks one."""
+    return cells[0].lower() == VALIDATOR.lower() or any(cell.endswith("_VERSION") for cell in cells[1:2])
 
 
 def call_in(cells: Sequence[str]) -> Call:

@@ -80,6 +80,7 @@ class Op:
         baseline: What reports call the last default, where that launches no Triton kernel.
         buckets: For each further size that changes from call to call, the upper ends of its buckets. Each bucket is
             a family, tuned at its upper end. An untuned one is served by the nearest, as `near`.
+        has_ranges: False where an engine's file has no place for a crossover. Only the tuned sizes then get winners.
     """
 
     name: str
@@ -98,6 +99,7 @@ class Op:
     parts: Sequence[str] = ()
     baseline: str = PYTORCH
     buckets: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    has_ranges: bool = True
     # `dispatch(*arguments, **shape)` serves a call. `kernels.runtime.dispatch` supplies it.
     dispatch: ClassVar[Callable[..., None]]
 
@@ -135,4 +137,5 @@ class Op:
         return OpSpec(
             self.name, self.summary, self.fields, variants, self.defaults, self.examples, self.requires,
             incumbent=self.incumbent, parts=self.parts, baseline=self.baseline, buckets=self.buckets,
+            has_ranges=self.has_ranges,
         )  # fmt: skip

@@ -79,7 +79,7 @@ def test_selftest_checks_or_accounts_for_every_variant(device, tmp_path):
     run("selftest", "-o", tmp_path / "report.json", "--samples", 1, "--devices", "cpu" if device == "cpu" else 0)
     report = json.loads((tmp_path / "report.json").read_text())
     variants = {(op.name, name) for op in builtin_ops().values() for name in op.runs}
-    checks = [check for check in report["checks"] if check["op"] != "vllm.triton_moe"]  # It comes with vLLM.
+    checks = [check for check in report["checks"] if "." not in check["op"]]  # The others come with an engine.
     assert {(check["op"], check["variant"]) for check in checks} == variants
     passed = {(check["op"], check["variant"]) for check in checks if check["status"] == "ok"}
     compiled = {(op, name) for op, name in variants if builtin_ops()[op].spec.variants[name].compiles}

@@ -15,6 +15,7 @@ from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.promotion.ranges import Ranges
 from kernelpick.tuner.promotion.recorded import RecordedRanges
 from kernelpick.tuner.promotion.report import FamilyResult, family_result
+from kernelpick.tuner.promotion.tuned_sizes import TunedSizes
 
 
 def settle_and_promote(bench: Bench, store: Store, refine_until: Callable[[], float]) -> FamilyResult:
@@ -22,7 +23,8 @@ def settle_and_promote(bench: Bench, store: Store, refine_until: Callable[[], fl
     with contextlib.suppress(OutOfTime):
         bench.withdraw_rivals()
     while True:
-        ranges = RecordedRanges(bench) if bench.plan.spec.launch else Ranges(bench)
+        spec = bench.plan.spec
+        ranges = RecordedRanges(bench) if spec.launch else Ranges(bench) if spec.has_ranges else TunedSizes(bench)
         winners = ranges.settle(refine_until)
         bench.ledger.flush()
         if bench.ledger.is_rehearsal:

@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
 
 from kernelpick.core.spec.checks import RETILED
 from kernelpick.core.values import Candidate
 from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.executors.process import OutOfTime
 from kernelpick.tuner.family import judge
-from kernelpick.tuner.promotion.ranges import Ranges
+from kernelpick.tuner.promotion.tuned_sizes import TunedSizes
 
 
-class RecordedRanges(Ranges):
+class RecordedRanges(TunedSizes):
     """A narrow gap goes to a neighbour's winner that beat the stock launch at both its ends. Others stay stock."""
 
-    def _probe(self, until: float) -> None:
-        pass
-
-    def _find_cliffs(self, until: float) -> None:
-        pass
-
     def _connect(self, until: float) -> None:
-        self._picks, self._joined = self.finals.picks(), set()
+        super()._connect(until)
         for low, high in itertools.pairwise(sorted(self._picks)):
             if high - low == 1:
                 self._joined.add((low, high))
@@ -46,6 +39,3 @@ class RecordedRanges(Ranges):
         """Other tiles go beyond the recorded sizes only after passing at an odd one, which no tile divides."""
         odd = [tokens for tokens in self._bench.sizes if tokens % 2 and tokens > 1][-1:]
         return candidate.variant != RETILED or any(candidate in self._bench.final(t, [candidate], 1) for t in odd)
-
-    def _lacks_odd_check(self, span: Sequence[int]) -> bool:
-        return False

@@ -100,6 +100,7 @@ def make_op(root: Path, find_target: Callable[[], Target] = lambda: this_device(
         ],
         defaults=[Default("aiter", {})],
         incumbent="aiter",
+        has_ranges=False,
         inputs=_inputs,
         reference=reference,
         # One rounding to bf16. FP8 matrix units also keep fewer bits than fp32 while they add.

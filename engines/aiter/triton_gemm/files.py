@@ -58,13 +58,12 @@ def tuned_files(
 
 
 def _winners(snapshot: Snapshot, target: Target, family: Values, tuned: set[int]) -> Iterator[tuple[str, Values]]:
-    """A bucket gets the winner at its largest tuned size; without one, a winner that holds both its ends."""
+    """A bucket gets the winner at its largest tuned size."""
     for key, (low, high) in _BUCKETS.items():
-        inside = [tokens for tokens in tuned if low <= tokens <= high]
-        sizes = [max(inside)] if inside else [low, high]
-        first, *rest = (lookup(snapshot, snapshot.ops[NAME], target, Values(family, tokens=t)) for t in sizes)
-        if first.variant == "tuned" and all(choice.config == first.config for choice in rest):
-            yield key, Values(first.config)
+        if inside := [tokens for tokens in tuned if low <= tokens <= high]:
+            choice = lookup(snapshot, snapshot.ops[NAME], target, Values(family, tokens=max(inside)))
+            if choice.variant == "tuned":
+                yield key, Values(choice.config)
 
 
 def _files(
