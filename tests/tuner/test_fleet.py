@@ -1,5 +1,6 @@
 """Sharing out families, cores and GPUs, on simulated devices."""
 
+import contextlib
 import threading
 from concurrent.futures import wait
 from dataclasses import replace
@@ -155,6 +156,21 @@ def test_compilers_are_shared_fairly_and_a_cancel_spares_the_other_builder(monke
     finally:
         greedy.close()
         late.close()
+
+
+def test_only_closing_stops_a_build_of_a_recorded_kernel_that_is_under_way(monkeypatch):
+    def call(child, job, timeout_s, cancelled):
+        wait_for(cancelled)
+        raise OutOfTime
+
+    monkeypatch.setattr(compilers.Child, "call", call)
+    job = replace(tiled_op(), launch={"module": "engine"}), Candidate("tiled", Values()), ()
+    with contextlib.closing(Builder(compilers.LocalCompilers((), CPU, 0, 1), 1, 60)) as builder:
+        first, second = builder.submit(*job), builder.submit(*job)
+        wait_for(first.running)
+        builder.cancel()
+        assert first.running() and second.cancelled()
+    assert isinstance(first.exception(0), OutOfTime)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class Builder:
         self._compilers, self._cores, self._timeout_s, self._halted = compilers, workers, timeout_s, halted
         self._threads = ThreadPoolExecutor(workers, "kernelpick-build")
         self._unfinished: set[Future[Build]] = set()
-        self._cancelling = False
+        self._cancelling = self._spares_children = False
 
     @property
     def workers(self) -> int:
@@ -66,6 +66,7 @@ class Builder:
             done: Future[Build] = Future()
             done.set_result(Build(candidate, variant.source, "ok"))
             return done
+        self._spares_children = bool(spec.launch)
         future = self._threads.submit(self._build, spec, candidate, shapes)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
@@ -99,10 +100,14 @@ class Builder:
     def cancel(self) -> None:
         """Drops its own builds that are queued or under way, and no other builder's."""
         running = [future for future in list(self._unfinished) if not future.cancel()]
+        # Dropping one kills its child. The next would import a recording's engine again, which outlasts a short turn.
+        if self._spares_children:
+            return
         self._cancelling = True
         wait(running)
         self._cancelling = False
 
     def close(self) -> None:
+        self._spares_children = False
         self.cancel()
         self._threads.shutdown()
