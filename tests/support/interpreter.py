@@ -5,7 +5,8 @@ import ctypes
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
 def _widened(handle):
@@ -43,3 +44,19 @@ def mend_bf16():
     # A comparison of scalars keeps their dtype, and is then refused as a mask.
     InterpreterBuilder.create_splat = lambda self, kind, value: splat(self, kind, TensorHandle(value.data, kind.scalar))
     InterpreterBuilder.create_atomic_rmw = mended_atomic
+
+
+def hasten_calls():
+    """It patches `triton.language` anew at each call of a device function. Once a launch for each module will do."""
+    patch, launch, scopes = interpreter._patch_lang, GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_anew(self, *args, **kwargs):
+        scopes.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, GridExecutor.__call__ = patch_once, launch_anew

@@ -28,7 +28,7 @@ def _tables():
     return torch.randperm(16, generator=torch.Generator().manual_seed(0)).int().view(2, 8)
 
 
-def unified_attention(rows=37):
+def unified_attention(rows=23):
     out, one = torch.zeros(rows, 6, 16, dtype=DTYPE), torch.ones(2, 2, dtype=torch.float32)
     _launcher("v1.attention.ops.triton_unified_attention.unified_attention")(
         _normal(rows, 6, 16), _normal(16, 16, 2, 16), _normal(16, 16, 2, 16).flip(0), out, _numbers(0, rows - 2, rows),

@@ -1,6 +1,8 @@
 """The shipped declarations and the plugin's overrides, on each release's real kernels under Triton's interpreter."""
 
+import atexit
 import functools
+import gc
 import sys
 from unittest import mock
 
@@ -27,7 +29,10 @@ def extreme_tiles(replays, shape):
     return legal[0], legal[-1]
 
 
+@mock.patch("kernelpick.engines.launches.replay._STOCK_RUNS", 1)  # The interpreter is the same from run to run.
 def in_the_child(folder):
+    gc.disable()
+    atexit.register(gc.freeze)  # Or the exit would walk all of vLLM's objects.
     from triton.runtime.interpreter import InterpretedFunction
 
     from kernelpick.engines.vllm import hooks
@@ -35,7 +40,9 @@ def in_the_child(folder):
     from tests.support.vllm_winners import plugged_in
 
     interpreter.mend_bf16()
-    record(folder / "recording", *vllm_launches.ALL)
+    interpreter.hasten_calls()
+    stock = []
+    record(folder / "recording", lambda: stock.extend(launch() for launch in vllm_launches.ALL))
     found, problems = surveyed(folder / "recording", "vllm"), {}
     for name, replays in found.kernels.items():
         if RETILED in replays.spec.variants:
@@ -44,7 +51,7 @@ def in_the_child(folder):
             runs = (functools.partial(op.runs[RETILED], own.config) for own in extreme_tiles(replays, shape))
             problems[name] = [case.check(run).problem for run in runs]
 
-    attention, stock = found.kernels[SHIPPED[0].kernel], vllm_launches.unified_attention(23)
+    attention = found.kernels[SHIPPED[0].kernel]
     snapshot, tiles = winning((attention, candidate_of(attention, RETILED, BLOCK_M=64, TILE_SIZE=64))), {}
     for apply in ("linear", "all"):
         with (
@@ -55,7 +62,7 @@ def in_the_child(folder):
             with mock.patch.object(
                 InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run
             ) as run:
-                torch.testing.assert_close(vllm_launches.unified_attention(23), stock, atol=2e-3, rtol=2e-3)
+                torch.testing.assert_close(vllm_launches.unified_attention(), stock[0], atol=2e-3, rtol=2e-3)
             tiles[apply] = (
                 [run.call_args.kwargs[name] for name in ("BLOCK_M", "BLOCK_Q")],
                 run.call_args.kwargs["grid"][0],
