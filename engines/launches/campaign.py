@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,10 @@ from kernelpick.tuner.campaign.limits import MAX_WORKLOADS
 
 
 def recorded_workloads(folder: Path, modules: Sequence[str]) -> tuple[list[Workload], dict[str, str]]:
-    """The most launched first. Also gives what there is to say of kernels, by their names."""
+    """The most work first: one long prefill outweighs many decodes.
+
+    Also gives what there is to say of kernels, by their names.
+    """
     if not Recording(folder).kernels:
         return [], {}
     with tempfile.NamedTemporaryFile() as output:
@@ -27,5 +31,5 @@ def recorded_workloads(folder: Path, modules: Sequence[str]) -> tuple[list[Workl
             raise KernelpickError(f"the process that imports the kernels of {folder} ended: {cause[:500]}")
     if error := (found := json.loads(text)).get("error"):
         raise InputError(error)
-    listed = sorted(found["workloads"], key=lambda workload: -sum(workload["weight"]))
+    listed = sorted(found["workloads"], key=lambda own: -sum(map(operator.mul, own["weight"], own["tokens"])))
     return [Workload(**workload) for workload in listed[:MAX_WORKLOADS]], found["notes"]

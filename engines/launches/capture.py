@@ -65,7 +65,7 @@ class Capture:
             raise LeftAloneError("it was launched only inside a graph's capture, where tensors cannot be read")
 
         def tensor(name: str, value: torch.Tensor) -> dict[str, Any]:
-            return self._view(value) | contents_of(name, value, keep, save)
+            return self._view(value) | contents_of(name, value, keep, save, self._kernel.dotted)
 
         for name, value in self._named.items():
             refuse_an_address(name, value)

@@ -13,7 +13,10 @@ from kernelpick.engines.launches.limits import MAX_TENSOR_BYTES
 from kernelpick.kernels.authoring.tensors import FP4, bits, stored
 
 # Only an argument's name tells token ids from an index, so one that says neither is not kept.
-_TEXT = re.compile(r"tok|input_id|prompt|label|target|vocab|sampled|draft|word|^(y|ids?)(_ptr)?$")
+_TEXT = re.compile(r"tok|input_id|prompt|label|target|vocab|sampled|draft|word|argmax|bin_count|^(y|ids?)(_ptr)?$")
+# In a kernel that works on the vocabulary, these are token ids too, or tell them.
+_ON_VOCABULARY = re.compile(r"sampl|logprob|embed|vocab|entropy|grammar|structured")
+_PICKS = re.compile(r"topk|ind(ex|ices)|bitmask")
 _ABOUT_TEXT = re.compile(
     r"(^|_)(num|n|cu)_|sorted_token|req_to_|block_idx|(tok|token|tokens|prompt)_?(ind|idx|len|offs|count|chunk|pos|to_)"
 )
@@ -31,7 +34,9 @@ def refuse_an_address(name: str, value: object) -> None:
         raise LeftAloneError(f"`{name}` seems to be an address, which would mean nothing in a replay")
 
 
-def contents_of(name: str, tensor: torch.Tensor, keep: Collection[str], save: Callable[[bytes], str]) -> dict[str, Any]:
+def contents_of(
+    name: str, tensor: torch.Tensor, keep: Collection[str], save: Callable[[bytes], str], kernel: str = ""
+) -> dict[str, Any]:
     """With neither `blob` nor `spread`, a replay takes zeros for integers, and a standard normal for floats."""
     tensor, word = stored(tensor.detach()), name.lower()
     if not tensor.numel():
@@ -39,7 +44,8 @@ def contents_of(name: str, tensor: torch.Tensor, keep: Collection[str], save: Ca
     if name not in keep and tensor.dtype != torch.bool:
         if tensor.is_floating_point() or tensor.element_size() == 1:
             return _spread(tensor)
-        if _TEXT.search(word) and not _ABOUT_TEXT.search(word):
+        is_text = _TEXT.search(word) or (_PICKS.search(word) and _ON_VOCABULARY.search(kernel.lower()))
+        if is_text and not _ABOUT_TEXT.search(word):
             return {}
         if not _INDEX.search(word) and not _ABOUT_TEXT.search(word):
             return _unnamed(name, tensor)

@@ -72,6 +72,7 @@ class Override:
                 return run(layer, *changed, **kwargs | decision.by_name)
             if decision.config:
                 own = check_grid(kernel.grid(given, kernel.named(args, kwargs), decision.config))
+                layer.best_config = decision.config  # A caller may size or sum its partial results by it.
                 return kernel.tuner.launch(decision.config, args, kwargs | {"grid": own, "warmup": False})
         except Exception as error:
             if not (decision.candidate and will_not_launch(error)):

@@ -44,6 +44,8 @@ class Overrides:
         self.left: dict[str, str] = {}
 
     def apply(self, arch: str | None = None) -> list[str]:
+        if FOLDER in os.environ:  # A winner would be recorded as the stock launch.
+            return []
         specs = list(with_winners(dispatch.current().embedding().snapshot, arch))
         for spec in specs:
             assert spec.launch
@@ -83,4 +85,4 @@ def override() -> list[str]:
     them now, or when its module is imported; one in the running script must be defined already. Gives the names of the
     kernels that have any. Under `kernelpick record` it does nothing, so that the stock launches are recorded.
     """
-    return [] if FOLDER in os.environ else Overrides(logging.getLogger("kernelpick")).apply()
+    return Overrides(logging.getLogger("kernelpick")).apply()

@@ -14,7 +14,7 @@ from kernelpick.core.values import Candidate, Values
 from kernelpick.engines.decorator.definition import Kwargs, check_grid
 from kernelpick.engines.decorator.tolerances import UsualTolerance, usual_tolerance
 from kernelpick.engines.launches.arguments import decode, dtype_named
-from kernelpick.engines.launches.buffers import Buffer, row_hashes, rows_of, view_of
+from kernelpick.engines.launches.buffers import ROW_BYTES, Buffer, row_hashes, rows_of, view_of
 from kernelpick.engines.launches.declared import Declared
 from kernelpick.engines.launches.reading import Launch, Recording
 from kernelpick.kernels.authoring.launch import triton
@@ -24,7 +24,7 @@ from kernelpick.kernels.authoring.tolerance import Deviation, Tolerance
 _STOCK = Candidate(STOCK, Values())
 # Among an op's arguments. No parameter of a kernel can have these names.
 REPLAY, _ELSEWHERE = "the replay", "the sum of what the stock launch leaves unwritten"
-# A larger input outgrows any cache, and is not worth copies.
+# A larger input is not worth copies.
 _MAX_ROTATED_BYTES = 256 << 20
 _STOCK_RUNS = 3
 
@@ -35,8 +35,15 @@ class _OnWritten(UsualTolerance):
     def compare(self, output: torch.Tensor, reference: torch.Tensor) -> Deviation:
         wanted, before = bits(reference)
         written = (bits(output) != before) | (wanted != before)
-        tolerance = Tolerance(self.worst, self.rms, self.scale)
-        return tolerance.compare(bits(output)[written].view(output.dtype), wanted[written].view(output.dtype))
+        got, wanted = output, wanted.view(output.dtype)
+        if output.is_floating_point():
+            # Rounding errors follow a row's own size. Attention's first rows in a long prefill are ten times the rest.
+            written, got, wanted = (own.view(-1, ROW_BYTES // output.element_size()) for own in (written, got, wanted))
+            sums = wanted.double().nan_to_num(0, 0, 0).mul_(written).square_().sum(1, keepdim=True)
+            counts = written.sum(1, keepdim=True).clamp_(min=1)
+            scale = (sums / counts).clamp_(min=sums.sum() / counts.sum()).sqrt_().clamp_(min=max(self.scale, 1e-300))
+            got, wanted = got.double() / scale, wanted.double() / scale
+        return Tolerance(self.worst, self.rms, 1).compare(got[written], wanted[written])
 
 
 def tolerance_of(launch: Launch) -> Tolerance:
@@ -82,7 +89,10 @@ class Replay:
     def __init__(self, declared: Declared, recording: Recording, launch: Launch, device: torch.device) -> None:
         self._declared, self._launch = declared, launch
         self._buffers, self._written = buffers_of(launch, device), list[_Written]()
-        self._memory = [buffer.allocate(shared=buffer.nbytes > _MAX_ROTATED_BYTES) for buffer in self._buffers]
+        # The largest first, or a small one would split the block that the last family's KV cache has left.
+        by_size = sorted(self._buffers, key=lambda buffer: -buffer.nbytes)
+        memory = {buffer: buffer.allocate(shared=buffer.nbytes > _MAX_ROTATED_BYTES) for buffer in by_size}
+        self._memory = [memory[buffer] for buffer in self._buffers]
         self._own: list[int] = []
         self.wanted: dict[str, torch.Tensor] = {}
         if device.type != "meta":
@@ -111,10 +121,10 @@ class Replay:
             raise LeftAloneError(f"{why}. If it needs an argument's real values, record with --keep NAME")
         tolerance = tolerance_of(self._launch)
         for _ in range(_STOCK_RUNS - 1):
-            for name, output in self._checked_run(_STOCK, self._memory).items():
+            for name, output in (outputs := self._checked_run(_STOCK, self._memory)).items():
                 if tolerance.suited_to(output.dtype).compare(output, self.wanted[name]).problem:
                     raise LeftAloneError(f"the stock launch differs from run to run, in {name.split(',')[0]}")
-        self._find_restored()
+        self._find_restored(outputs)
 
     def _find_written(self) -> None:
         for buffer, memory in self._pairs():
@@ -140,9 +150,8 @@ class Replay:
             says_something |= bool(values.nan_to_num(0, 0, 0).any())
         return None if says_something else f"the stock launch writes {'only zeros' if self._written else 'nothing'}"
 
-    def _find_restored(self) -> None:
+    def _find_restored(self, after: dict[str, torch.Tensor]) -> None:
         """An output that a second launch leaves as it is need not be put back. An index always is, without a try."""
-        after = self._checked_run(_STOCK, self._memory)
         for written in self._written:
             written.is_restored = written.buffer.is_index
         self._timed_run(_STOCK, self._memory)

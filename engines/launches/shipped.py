@@ -24,7 +24,8 @@ _UNIFIED = Tiles(
     # The split form shares its tile with the kernel that sums the segments. Masks other than the causal one are
     # applied by the block, and a recording's lengths need not show where that goes wrong.
     limits="not IS_3D and BLOCK_M >= num_queries_per_kv and not USE_TD and not USE_TD_QO and USE_CAUSAL "
-    f"and not USE_PER_SEQ_CAUSAL and not USE_MM_PREFIX and {_within_the_table('TILE_SIZE', 'BLOCK_SIZE')}",
+    f"and not USE_PER_SEQ_CAUSAL and not USE_MM_PREFIX and {_within_the_table('TILE_SIZE', 'BLOCK_SIZE')} "
+    "and BLOCK_M * (HEAD_SIZE + TILE_SIZE) <= 12288 * num_warps",  # More would spill, and is slow to compile.
     sizes={"tokens": "query_ptr_0", "requests": "num_seqs"},
     keys=["HEAD_SIZE", "num_queries_per_kv", "SLIDING_WINDOW", "IS_3D"],
 )

@@ -1,6 +1,7 @@
 """A program's kernels with winners, under Triton's interpreter."""
 
 import importlib
+import logging
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from kernelpick import kernels
 from kernelpick.core.hardware.target import CPU
 from kernelpick.core.values import Values
 from kernelpick.engines import override
+from kernelpick.engines.launches.overrides import Overrides
 from kernelpick.engines.launches.reading import Recording
 from kernelpick.engines.launches.workloads import workloads_of
 from kernelpick.kernels.runtime import dispatch, hardware
@@ -88,6 +90,7 @@ def test_an_autotuned_kernel_does_not_benchmark_where_it_has_a_winner(program, s
         (32, 1, True, 2),
         (32, 1, False, 3),
     ]
+    assert program.negate.best_config.kwargs["BLOCK"] == 32
     program.run_negate(100)
     assert last(launches, "BLOCK", "num_warps") == (8, 2) and len(launches) == 2 + 4 + 1
 
@@ -160,7 +163,8 @@ def test_a_warm_up_compiles_the_winners_of_any_size(program, serve, launches):
 
 def test_the_stock_launch_is_what_is_recorded(program, serve, folder):
     serve(program.run_scale, "against_stock.tiles", BLOCK=64)
-    record(again := folder.with_name("again"), override, lambda: program.run_scale(33))
+    in_an_engine = Overrides(logging.getLogger()).apply
+    record(again := folder.with_name("again"), in_an_engine, override, lambda: program.run_scale(33))
     assert Recording(again).kernels[0].distinct[0].arguments["BLOCK"] == 16
 
 

@@ -89,6 +89,22 @@ def test_engines_names_for_integers(names, is_kept):
         assert contents_of(name, torch.tensor([31337]), (), lambda _: "x") == ({"blob": "x"} if is_kept else {}), name
 
 
+@pytest.mark.parametrize(
+    ("kernel", "names"),
+    [
+        ("vllm.v1.worker.gpu.sample.logprob._topk_log_softmax_kernel", "topk_ids_ptr topk_indices_ptr"),
+        ("vllm.v1.worker.gpu.sample.gumbel._gumbel_sample_kernel", "local_argmax_ptr"),
+        ("vllm.v1.worker.gpu.input_batch._post_update_kernel", "output_bin_counts_ptr"),
+        ("vllm.v1.worker.gpu.structured_outputs._apply_grammar_bitmask_kernel", "bitmask_ptr"),
+        ("model.embedding_forward_kernel", "indices_ptr"),
+    ],
+)
+def test_token_ids_that_are_named_like_an_index(kernel, names):
+    for name in (*names.split(), "seq_lens_ptr"):
+        assert bool(contents_of(name, torch.tensor([31337]), (), lambda _: "x", kernel)) == (name == "seq_lens_ptr")
+    assert contents_of("topk_ids_ptr", torch.tensor([3]), (), lambda _: "x", "vllm.fused_moe.pack") == {"blob": "x"}
+
+
 def test_packed_weights_are_not_kept_and_an_oversized_index_is_refused():
     packed = torch.randint(-(2**31), 2**31, (64,), dtype=torch.int32)
     assert contents_of("qweight", packed, (), None).keys() == {"spread"}
@@ -211,7 +227,7 @@ def test_thinning_keeps_the_ends_an_odd_size_and_the_count():
 
 
 def test_the_three_commands_as_a_rehearsal(program, folder, db):
-    record(folder, program.run_scale, program.run_clear)
+    record(folder, lambda: program.run_scale(33, 64), *[program.run_clear] * 3)  # More launches, and less work.
     arguments = folder, "--module", program.__file__, "--db", db
     scale, clear = run_json("tune", *arguments, "--budget", "20s", TRITON_INTERPRET="1")["families"]
     assert (scale["checked_against"], scale["baseline"], scale["failures"]) == ("stock", "stock", {})

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpick.core.errors import InputError, KernelpickError, LeftAloneError
 from kernelpick.core.hardware.target import CPU
+from kernelpick.engines.decorator.tolerances import usual_tolerance
 from kernelpick.engines.launches.replay import REPLAY
 from kernelpick.kernels import Inputs
 from kernelpick.tuner.child.check import Case
@@ -65,6 +66,13 @@ def test_a_replay_has_the_originals_aliasing_and_alignment(program, folder, devi
     given = launched_with(op, shape, program.add, device)
     assert [given[name].data_ptr() - given["a"].data_ptr() for name in ("b", "out")] == [76, 0]
     assert given["a"].data_ptr() % 16 == 4
+
+
+def test_the_largest_buffer_is_allocated_first(program, folder):
+    _, op, shape = replayed(program, folder, lambda: program.run_embed(cache_rows=2**26))
+    with mock.patch("torch.empty", side_effect=torch.empty) as empty:
+        op.inputs(shape, Inputs("meta"))
+    assert empty.call_args_list[0].args == (2**32,)
 
 
 def test_a_large_cache_is_compiled_for_as_one_on_amd(program, folder):
@@ -126,6 +134,27 @@ def test_a_small_output_among_large_values_is_held_to_its_own_scale(program, fol
     case = Case(op, shape, "cpu", 0)
     with after_each_launch(program.scale, lambda named: named["out"][:16].mul_(1.01)):
         assert "is off by" in case.check(functools.partial(op.runs["stock"], {})).problem
+
+
+def test_other_tiles_of_a_long_prefills_attention_pass_and_a_dropped_key_does_not(program, folder):
+    """The first rows of its output average few values, so they and their rounding errors are far above the rest."""
+    scores, values = 0.3 * program.random(4, 128, 128), program.random(4, 128, 64).flip(0).bfloat16().float()
+    scores += torch.full((128, 128), -torch.inf).triu(1)
+    rest = program.random(8064, 4, 64) / torch.arange(128, 8192).sqrt().view(-1, 1, 1)
+
+    def attention(tile, first=0):
+        peaks = scores.cummax(2).values[..., tile - 1 :: tile].repeat_interleave(tile, 2)
+        weights = (scores - peaks).exp().bfloat16() * (peaks - scores.logsumexp(2, keepdim=True)).exp()
+        early = weights[..., first:] @ values[:, first:]
+        return torch.cat([early.transpose(0, 1), rest]).bfloat16().view(-1)
+
+    half = program.random(16).bfloat16()
+    with mock.patch("triton.runtime.interpreter.GridExecutor"):
+        _, op, shape = replayed(program, folder, lambda: program.scale[(1,)](half, half, 16, 1.0, 16))
+    wanted = torch.stack([stock := attention(32), torch.zeros_like(stock)])
+    assert usual_tolerance([torch.bfloat16]).compare(attention(4), stock).problem  # Against one scale for all rows.
+    assert op.tolerance(shape).compare(attention(4), wanted).problem is None
+    assert "is off by" in op.tolerance(shape).compare(attention(4, first=1), wanted).problem
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
