@@ -62,11 +62,13 @@ def screen(
         work = (
             [(first, {one: tokens})]
             if candidate
-            else [(p, screening.candidates_of(p, gpu, campaign.seed)) for p in plans]
+            else [(p, screening.candidates_of(p, gpu, campaign.seed, tools.listed(p))) for p in plans]
         )
         total = sum(len(candidates) for _, candidates in work)
         if not total:
-            raise InputError(f"no Triton variant in this campaign supports its shapes on {gpu}; see `kernelpick ops`")
+            raise InputError(
+                f"no Triton or FlyDSL variant in this campaign supports its shapes on {gpu}; see `kernelpick ops`"
+            )
         work = [(plan, dict(itertools.islice(candidates.items(), limit))) for plan, candidates in work]
         with Store(database(db)) as store, progress_bar() as show:
             rows = screening.screen(

@@ -5,6 +5,9 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 
+# A variant that needs this has its kernels compiled by `screen`, as Triton's are.
+FLYDSL = "flydsl"
+
 
 def is_installed(module: str) -> bool:
     """Imports nothing, not even the parents of a dotted name: importing AITER may start a build."""

@@ -13,7 +13,7 @@ from kernelpick.core.errors import InputError
 from kernelpick.core.spec.fields import Field
 from kernelpick.core.spec.needs import is_installed
 from kernelpick.core.spec.op import CONTRACT_MARK, PYTORCH, Default, OpSpec, Param, VariantSpec
-from kernelpick.core.values import Value
+from kernelpick.core.values import Candidate, Value, Values
 from kernelpick.kernels.authoring.former_source import former_source_of
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.source import source_of
@@ -106,6 +106,12 @@ class Op:
     def __post_init__(self) -> None:
         if len(self.runs) != len(self.variants):
             raise InputError(f"op {self.name} has two variants of one name")
+
+    def listed(self, name: str, shape: Shape) -> list[Candidate]:
+        """The candidates of a variant that has `configs`."""
+        (configs,) = (variant.configs for variant in self.variants if variant.name == name)
+        assert configs
+        return list(dict.fromkeys(Candidate(name, Values(config)) for config in configs(shape)))
 
     def bytes_read(self, arguments: Mapping[str, Any]) -> int:
         """How much of its `cold` arguments a call reads."""

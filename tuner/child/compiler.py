@@ -7,20 +7,22 @@ short of each launch. So the specialisation is a real run's, and so is the entry
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.trial import Build
+from kernelpick.core.spec.needs import FLYDSL
 from kernelpick.core.values import Candidate, Values, content_hash
+from kernelpick.kernels.authoring import flydsl
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.launch import triton
 from kernelpick.kernels.registry import find_ops
 from kernelpick.tuner.child import resources
 from kernelpick.tuner.child.failures import summarise
-from kernelpick.tuner.child.jobs import AssemblyJob, BuildJob, Compilable, CompilableJob, Job
+from kernelpick.tuner.child.jobs import AssemblyJob, BuildJob, Compilable, CompilableJob, Job, ListJob
 
 _MAX_LANES = 1024
 # These reach the device only through the binary, so two configs that differ in nothing else may be one program.
@@ -93,6 +95,13 @@ class Compiler:
         return Compilable({name: op.spec for name, op in self._ops.items()}, triton.__version__)
 
     @run.register
+    def _list(self, job: ListJob) -> list[Candidate]:
+        op = self._ops[job.op]
+        if hasattr(run := op.runs[job.variant], "without_device"):
+            run.without_device(self._target)
+        return op.listed(job.variant, job.shape)
+
+    @run.register
     def _build(self, job: BuildJob) -> Build:
         op, candidate, shapes = job.op, job.candidate, job.shapes
         source = self._ops[op].spec.variants[candidate.variant].source
@@ -143,10 +152,21 @@ class Compiler:
                 raise _InputsError(f"the op's inputs could not be made without values: {summarise(error)}") from None
             del self._kernels[earlier:]  # Those that made the inputs are not the candidate's.
             try:
-                op.runs[candidate.variant](candidate.config, *arguments.values())
+                run = op.runs[candidate.variant]
+                if op.spec.variants[candidate.variant].needs == FLYDSL:
+                    self._kernels += map(resources.of_assembly, self._flydsl(run, candidate, shape, arguments))
+                else:
+                    run(candidate.config, *arguments.values())
             except Exception as error:  # noqa: BLE001 - a bad candidate is data.
                 raise _CompileError(summarise(error)) from None
         return list({kernel.hash: kernel for kernel in self._kernels}.values())
+
+    def _flydsl(self, run: Any, candidate: Candidate, shape: Values, arguments: Mapping[str, Any]) -> list[str]:
+        """A library whose launch code needs a device has its own way, in `assemble`."""
+        flydsl.work_without_rocm(self._target)
+        if hasattr(run, "assemble"):
+            return list(run.assemble(candidate.config, shape, self._target))
+        return flydsl.assembly_of(lambda: run(candidate.config, *arguments.values()))
 
 
 class _CompileError(Exception):

@@ -114,9 +114,7 @@ class Measurer:
 
     @_do.register
     def _list(self, job: ListJob) -> list[Candidate]:
-        (configs,) = (variant.configs for variant in self._ops[job.op].variants if variant.name == job.variant)
-        assert configs
-        return list(dict.fromkeys(Candidate(job.variant, Values(config)) for config in configs(job.shape)))
+        return self._ops[job.op].listed(job.variant, job.shape)
 
     @_do.register
     def _first_call(self, job: FirstCallJob) -> None:

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 import subprocess
 import tempfile
+from types import SimpleNamespace
 from typing import Any
 
 from kernelpick.core.hardware.target import Target
 from kernelpick.kernels.authoring.launch import cdiv, triton
 
 _SIMDS = 4  # In a compute unit, on AMD's CDNA and on NVIDIA alike.
+
+
+def of_assembly(text: str) -> Any:
+    """An AMD kernel that Triton did not compile, in the form of one that it did. Its LDS is what it declares."""
+    waves = cdiv(_figure(text, "max_flat_workgroup_size"), _figure(text, "wavefront_size"))
+    metadata = SimpleNamespace(num_warps=waves, shared=_figure(text, "group_segment_fixed_size"))
+    return SimpleNamespace(asm={"amdgcn": text}, metadata=metadata, hash=text)
 
 
 def read(kernel: Any, target: Target) -> dict[str, Any]:
@@ -35,18 +44,23 @@ def code_hash(kernel: Any) -> str:
     return hashlib.sha256(f"{kernel.metadata.shared} {code}".encode()).hexdigest()
 
 
-def _amd(assembly: str) -> dict[str, Any]:
-    def figure(label: str) -> int:
-        found = re.search(rf"^[\s;.-]*{label}:\s+(\d+)", assembly, re.MULTILINE)
-        return int(found[1]) if found else 0
+def _figure(assembly: str, label: str) -> int:
+    """The greatest, where it has several kernels."""
+    return max(map(int, re.findall(rf"^[ \t;.-]*{label}:\s+(\d+)", assembly, re.MULTILINE)), default=0)
 
+
+def _amd(assembly: str) -> dict[str, Any]:
+    figure = functools.partial(_figure, assembly)
+    # FlyDSL's assembly has only the metadata. A CDNA SIMD has 512 registers a lane for both kinds, and 8 waves.
+    registers, agprs = figure("vgpr_count"), figure("agpr_count")
+    waves = min(8, 512 // (8 * cdiv(max(registers, 1), 8)))
     return {
-        "vgprs": figure("NumVgprs"),
-        "agprs": figure("NumAgprs"),
+        "vgprs": figure("NumVgprs") or registers - agprs,
+        "agprs": figure("NumAgprs") or agprs,
         "sgprs": figure("sgpr_count"),
         "spills": figure("vgpr_spill_count") + figure("sgpr_spill_count"),
         "scratch_bytes": figure("private_segment_fixed_size"),
-        "occupancy": figure("Occupancy"),  # From registers alone: LLVM does not see Triton's dynamic LDS.
+        "occupancy": figure("Occupancy") or waves,  # From registers alone: LLVM does not see Triton's dynamic LDS.
     }
 
 

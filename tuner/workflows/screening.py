@@ -8,20 +8,22 @@ import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.trial import Build
 from kernelpick.core.snapshot.winners import Subject
+from kernelpick.core.spec.needs import FLYDSL
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values, spell
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.plan import FamilyPlan
-from kernelpick.tuner.child.jobs import AssemblyJob, CompilableJob
+from kernelpick.tuner.child.jobs import AssemblyJob, CompilableJob, ListJob
 from kernelpick.tuner.executors.builder import Builder, core_count
 from kernelpick.tuner.executors.compilers import LocalCompilers
+from kernelpick.tuner.executors.process import ShapeDeclined
 from kernelpick.tuner.family.ledger import Ledger
 from kernelpick.tuner.search.space import MAX_ENUMERATED, FamilySpace, warn_if_empty
 
@@ -37,6 +39,16 @@ class Screener:
     ops: Mapping[str, OpSpec]
     triton: str
 
+    def listed(self, plan: FamilyPlan) -> dict[Candidate, int]:
+        """The candidates of the listed variants that compile, each with a size that lists it."""
+        found: dict[Candidate, int] = {}
+        names = [name for name in plan.spec.listed if name in plan.variants and plan.spec.variants[name].compiles]
+        for name, tokens in itertools.product(names, reversed(plan.sizes)):
+            if not plan.spec.objection(Candidate(name, Values()), plan.shape(tokens), self.target):
+                with contextlib.suppress(ShapeDeclined):
+                    found |= dict.fromkeys(self.builder.ask(ListJob(plan.spec.name, plan.shape(tokens), name)), tokens)
+        return found
+
     def assembly(self, op: str, candidate: Candidate, shapes: Sequence[Values]) -> str:
         return self.builder.ask(AssemblyJob(op, candidate, shapes))
 
@@ -49,7 +61,14 @@ def screener(target: Target, modules: Sequence[str] = (), timeout_s: float = 120
         contextlib.closing(LocalCompilers(modules, target, target.facts["lds_bytes"], core_count())) as compilers,
         contextlib.closing(Builder(compilers, core_count(), timeout_s)) as builder,
     ):
-        yield Screener(builder, target, *builder.ask(CompilableJob()))
+        ops, triton = builder.ask(CompilableJob())
+        yield Screener(builder, target, {name: _with_flydsl(spec) for name, spec in ops.items()}, triton)
+
+
+def _with_flydsl(spec: OpSpec) -> OpSpec:
+    """FlyDSL's kernels compile here too. `tune` has no use for that, since nothing is linked."""
+    own = {name: replace(v, compiles=True) for name, v in spec.variants.items() if v.needs == FLYDSL}
+    return replace(spec, variants={**spec.variants, **own}) if own else spec
 
 
 def compile_defaults(tools: Screener, spec: OpSpec) -> list[tuple[Values, Build]]:
@@ -66,6 +85,8 @@ def read_candidate(text: str, plan: FamilyPlan, target: Target) -> tuple[Candida
     """Reads `variant name=value ...`, and finds a size that it supports. What is left out comes from a default."""
     name, *settings = text.replace(",", " ").replace("(", " ").replace(")", " ").split() or [""]
     variant = plan.spec.variant(name)
+    if variant.listed:
+        raise InputError(f"{name}'s configs come from its library, and cannot be named here. Use --limit")
     space = variant.space(target)
     defaults = [d for tokens in plan.sizes for d in plan.spec.legal_defaults(plan.shape(tokens), target)]
     config = dict(next((default.config for default in defaults if default.variant == name), {}))
@@ -84,18 +105,22 @@ def read_candidate(text: str, plan: FamilyPlan, target: Target) -> tuple[Candida
     raise InputError(f"{candidate} {objections[plan.sizes[0]]}")
 
 
-def candidates_of(plan: FamilyPlan, target: Target, seed: int) -> dict[Candidate, int]:
+def candidates_of(
+    plan: FamilyPlan, target: Target, seed: int, listed: Mapping[Candidate, int] | None = None
+) -> dict[Candidate, int]:
     """Those that compile, each with a size that it suits: the defaults, then each variant's in turn, shuffled."""
     found: dict[Candidate, int] = {}
     for tokens in plan.sizes:
         found.setdefault(plan.spec.default(plan.shape(tokens), target), tokens)
     space = FamilySpace(plan, target, seed, MAX_ENUMERATED)
-    warn_if_empty(plan, space, target)
-    rows = {row: tokens for tokens in reversed(plan.sizes) for row in space.at(tokens).rows}
-    shuffled = random.Random(seed).sample(list(rows), len(rows))
-    turns = itertools.zip_longest(*([row for row in shuffled if row[0] == variant] for variant in plan.variants))
-    for row in filter(None, itertools.chain.from_iterable(turns)):
-        found.setdefault(space.candidate(row), rows[row])
+    if not plan.spec.listed:
+        warn_if_empty(plan, space, target)
+    sizes = {space.candidate(row): tokens for tokens in reversed(plan.sizes) for row in space.at(tokens).rows}
+    sizes |= listed or {}
+    shuffled = random.Random(seed).sample(list(sizes), len(sizes))
+    turns = itertools.zip_longest(*([c for c in shuffled if c.variant == variant] for variant in plan.variants))
+    for candidate in filter(None, itertools.chain.from_iterable(turns)):
+        found.setdefault(candidate, sizes[candidate])
     compiled = {name for name, variant in plan.spec.variants.items() if variant.compiles} - plan.spec.missing().keys()
     return {candidate: tokens for candidate, tokens in found.items() if candidate.variant in compiled}
 

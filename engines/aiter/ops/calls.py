@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kernelpick.core.hardware.target import Target
+from kernelpick.engines.aiter.ops import offline
 from kernelpick.kernels.authoring.op import Shape
 from kernelpick.kernels.shared.aiter import Config, watch_builds
 
@@ -68,6 +70,7 @@ class Run:
     `parts` says in how many parts a config sums along K. Each is rounded, and the errors add as a random walk.
     """
 
+    table: str
     launch: Callable[..., Tensor]
     name: str
     parts: Callable[[str, Config], int]
@@ -84,6 +87,12 @@ class Run:
             if isinstance(error, ValueError) or _REFUSAL.match(str(error)):
                 raise NotImplementedError(str(error)) from None
             raise
+
+    def without_device(self, target: Target) -> None:
+        offline.import_aiter(target)
+
+    def assemble(self, config: Config, shape: Shape, target: Target) -> list[str]:
+        return offline.assemble(self.table, config, shape, target)
 
     def slack(self, config: Config, shape: Shape) -> float:
         return float(max(1, self.parts(self.name, config)) ** 0.5)

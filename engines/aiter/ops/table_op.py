@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kernelpick.core.errors import LeftAloneError
 from kernelpick.core.spec.imported import OPS
+from kernelpick.core.spec.needs import FLYDSL
 from kernelpick.core.spec.op import Default, VariantSpec
 from kernelpick.core.values import Value
 from kernelpick.engines.aiter import installed
@@ -73,15 +74,15 @@ def table_op(
     variants = [
         _Installed(
             name,
-            Run(launch, name, parts),
+            Run(table, launch, name, parts),
             supports=f"{rule} and {own}",
-            needs="aiter",
+            needs=FLYDSL if name == FLYDSL else "aiter",
             configs=functools.partial(_listed, listing, name),
             version=release,
         )
         for name, own in libraries.items()
     ]
-    run = Run(launch, INCUMBENT, lambda *_: MOST_PARTS if table != "aiter.fmoe" else 1)
+    run = Run(table, launch, INCUMBENT, lambda *_: MOST_PARTS if table != "aiter.fmoe" else 1)
     return Op(
         name=table + SUFFIX,
         summary=f"The kernels that a row of AITER's {LAYOUTS[table].file}.csv can name, against what it runs now.",

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 # For each module, what is called with it once it has run.
-AFTER = {"aiter.jit.core": "stand_in_machine.install"}
+AFTER = {"aiter.jit.core": "stand_in_machine.install"} if os.environ.get("STAND_IN_ARCH") else {}
 if os.environ.get("STAND_IN_DEVICE"):
     AFTER |= {
         "aiter.fused_moe": "stand_in_experts.install",
