@@ -15,6 +15,9 @@ def _within_the_table(tile: str, page: str) -> str:
     return f"({tile} <= stock_{tile} or block_tables_ptr_1 * {page} % {tile} == 0)"
 
 
+# A tile within a page reads one entry too many at most, and masks what that names. The entry is the next row's, or the
+# allocator's padding unless the table ends on 256 bytes. Hybrid models have such pages, of 1,056 tokens for example.
+_INTO_PADDING = "TILE_SIZE <= BLOCK_SIZE and num_seqs * block_tables_ptr_1 % 64 != 0"
 _UNIFIED = Tiles(
     f"{_ATTENTION}.triton_unified_attention.kernel_unified_attention",
     ["52d9701ae80a", "b1d533fe8ade"],
@@ -24,7 +27,8 @@ _UNIFIED = Tiles(
     # The split form shares its tile with the kernel that sums the segments. Masks other than the causal one are
     # applied by the block, and a recording's lengths need not show where that goes wrong.
     limits="not IS_3D and BLOCK_M >= num_queries_per_kv and not USE_TD and not USE_TD_QO and USE_CAUSAL "
-    f"and not USE_PER_SEQ_CAUSAL and not USE_MM_PREFIX and {_within_the_table('TILE_SIZE', 'BLOCK_SIZE')} "
+    "and not USE_PER_SEQ_CAUSAL and not USE_MM_PREFIX "
+    f"and ({_within_the_table('TILE_SIZE', 'BLOCK_SIZE')} or {_INTO_PADDING}) "
     "and BLOCK_M * (HEAD_SIZE + TILE_SIZE) <= 12288 * num_warps",  # More would spill, and is slow to compile.
     sizes={"tokens": "query_ptr_0", "requests": "num_seqs"},
     keys=["HEAD_SIZE", "num_queries_per_kv", "SLIDING_WINDOW", "IS_3D"],

@@ -14,10 +14,12 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from kernelpick import kernels
 from kernelpick.core.hardware.target import CPU
+from kernelpick.core.spec.rules import parse_rule
 from kernelpick.core.values import Values
 from kernelpick.engines import override
 from kernelpick.engines.launches.overrides import Overrides
 from kernelpick.engines.launches.reading import Recording
+from kernelpick.engines.launches.shipped import SHIPPED
 from kernelpick.engines.launches.workloads import workloads_of
 from kernelpick.kernels.runtime import dispatch, hardware
 from kernelpick.resolver import Resolver
@@ -120,6 +122,17 @@ def test_no_winner_breaks_a_grids_limit_or_a_rule(program, serve, launches, chan
     override()
     program.run_scale(99, 100)
     assert [each["BLOCK"] for each in launches[-2:]] == [64, 16]
+
+
+@pytest.mark.parametrize(
+    ("page", "width", "requests", "is_served"),
+    [(16, 520, 64, True), (16, 521, 1, False), (1056, 249, 1, True), (1056, 249, 64, False)],
+)
+def test_larger_attention_tiles_never_read_past_a_block_tables_memory(page, width, requests, is_served):
+    rule = parse_rule(SHIPPED[0].limits)
+    scope = dict.fromkeys(rule.names, 0) | {"USE_CAUSAL": 1, "HEAD_SIZE": 256, "num_queries_per_kv": 8}
+    scope |= {"BLOCK_M": 128, "TILE_SIZE": 64, "stock_TILE_SIZE": 32, "num_warps": 8}
+    assert rule.holds(scope | {"BLOCK_SIZE": page, "block_tables_ptr_1": width, "num_seqs": requests}) == is_served
 
 
 def test_a_further_size_is_served_in_its_own_bucket_only(program, serve, launches):
