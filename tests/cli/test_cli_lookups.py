@@ -11,7 +11,8 @@ from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
 from kernelpick.tuner.promotion.report import SizeResult
-from tests.support.harness import run, run_json
+from tests.support import harness
+from tests.support.in_process import run, run_json
 from tests.support.simulated import Device, tiled_op
 from tests.support.toy import promotion, record, snapshot, winner
 
@@ -30,7 +31,7 @@ def test_publish_resolve_and_export(db, tmp_path):
     record(db, TUNED, publish=False)
     assert "unknown op 'toy'" in run(*RESOLVE, "--db", db, status=2).stderr
     digest = run_json("snapshot", "publish", "--db", db)["snapshot"]
-    choice = run_json(*RESOLVE, KERNELPICK_DB=db)
+    choice = harness.run_json(*RESOLVE, KERNELPICK_DB=db)
     assert (choice["match"], choice["config"], choice["snapshot"]) == ("exact", {"block": 128}, digest)
     path = tmp_path / "exported.json"
     assert run_json("export", "--format", "snapshot", "-o", path, "--db", db)["snapshot"] == digest
@@ -70,7 +71,7 @@ def test_resolve_explains(file):
     ],
 )
 def test_bad_input_exits_2_with_one_line(file, more, message):
-    done = run(*RESOLVE, "--source", file, *more, "--json", status=2)
+    done = harness.run(*RESOLVE, "--source", file, *more, "--json", status=2)
     assert message in json.loads(done.stdout)["error"]
     assert message in done.stderr and done.stderr.count("\n") == 1
 
@@ -78,7 +79,7 @@ def test_bad_input_exits_2_with_one_line(file, more, message):
 def test_a_dead_server_is_a_failure_and_not_the_shipped_answer():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
-        done = run(*RESOLVE, "--source", f"http://127.0.0.1:{held.getsockname()[1]}", status=1)
+        done = harness.run(*RESOLVE, "--source", f"http://127.0.0.1:{held.getsockname()[1]}", status=1)
     assert "no snapshot from" in done.stderr and not done.stdout
 
 
@@ -105,7 +106,7 @@ def test_a_usage_error_is_json_too():
 def test_help_and_a_lookup_import_nothing_heavy(tmp_path):
     lookup = ["resolve", "gemm", "--target", "h100", "tokens=1", "n=64", "k=64", "--db", tmp_path / "none.db"]
     for arguments in (["--help"], lookup):
-        lines = run(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
+        lines = harness.run(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
         imported = {line.rpartition("|")[2].strip() for line in lines}
         assert imported & {"typer", "torch", "sqlalchemy", "optuna", "fastapi", "httpx"} == {"typer"}
 

@@ -13,8 +13,9 @@ import pytest
 from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
-from tests.support import in_process, toy, toy_engine
-from tests.support.harness import ROOT, run, server, stored_trials
+from tests.support import toy, toy_engine
+from tests.support.harness import ROOT, server, stored_trials
+from tests.support.in_process import run
 
 
 def start(command, *arguments, env=None, **options):
@@ -76,9 +77,9 @@ def test_a_result_is_stored_through_a_server_without_secrets_and_travels_in_a_bu
         process = start("compare", "--json", "--server", url, env=token, speedup=1.25, hf_token="s3cret")
         result = json.loads(finish(process)[0])
     assert Snapshot.from_file(Path(result["sides"]["tuned"]["switches"]["SOURCE"])).digest == digest
-    in_process.run("export", "--format", "bundle", "-o", tmp_path / "bundle.json", "--db", db)
+    run("export", "--format", "bundle", "-o", tmp_path / "bundle.json", "--db", db)
     for _ in range(2):
-        in_process.run("import", tmp_path / "bundle.json", "--db", tmp_path / "other.db")
+        run("import", tmp_path / "bundle.json", "--db", tmp_path / "other.db")
     with Store(tmp_path / "other.db") as store:
         (stored,) = store.comparisons()
     assert (stored.verdict, stored.decode_speedup) == ("faster", 1.25)

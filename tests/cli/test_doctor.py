@@ -7,7 +7,8 @@ import pytest
 
 from kernelpick.cli.diagnosis import Facts, diagnose
 from kernelpick.kernels.registry import builtin_ops
-from tests.support.harness import run, run_json
+from tests.support import harness
+from tests.support.in_process import run
 
 HEALTHY = Facts(
     torch="2.10.0+rocm7.2.4",
@@ -71,7 +72,7 @@ def test_hiding_some_gpus_or_having_none_is_advice():
 def test_doctor_reports_this_machine():
     import torch
 
-    report = run_json("doctor")
+    report = harness.run_json("doctor")
     assert (report["torch"], len(report["devices"])) == (torch.__version__, torch.cuda.device_count())
 
 
@@ -92,5 +93,5 @@ def test_selftest_checks_or_accounts_for_every_variant(device, tmp_path):
 def test_selftest_fails_on_a_wrong_variant(tmp_path):
     (tmp_path / "lazy.py").write_text(WRONG_OP)
     arguments = ("-o", tmp_path / "report.json", "--samples", 1, "--devices", "cpu", "--module", tmp_path / "lazy.py")
-    assert "incorrect: idle()" in run("selftest", *arguments, status=1).stdout
+    assert "incorrect: idle()" in run("selftest", *arguments, "--only", "lazy", status=1).stdout
     assert not json.loads((tmp_path / "report.json").read_text())["passed"]

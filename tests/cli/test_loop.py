@@ -6,7 +6,8 @@ import subprocess
 
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
-from tests.support.harness import KERNELPICK, run, run_json, server
+from tests.support.harness import KERNELPICK, server
+from tests.support.in_process import run, run_json
 from tests.support.mock_server import eventually
 
 ASKED = {"target": "cpu", "tokens": 3, "hidden": 64, "experts": 24, "round_to_bf16": False}

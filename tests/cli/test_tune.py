@@ -13,14 +13,18 @@ import pytest
 
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
-from tests.support.harness import KERNELPICK, PLANTED, run, run_json, server, stored_trials, write_campaign
+from tests.support import harness
+from tests.support.harness import KERNELPICK, PLANTED, server, stored_trials, write_campaign
+from tests.support.in_process import run, run_json
 
 ROUTER = {"op": "router_projection", "shape": {"hidden": 256, "experts": 64}, "tokens": [1, 4]}
 MANY = {"op": "planted", "tokens": [4], "variants": ["many"]}
 
 
 def test_tune_then_the_server_and_the_resolver_give_the_winners(db, tmp_path):
-    report = run_json("tune", write_campaign(tmp_path, ROUTER), "--db", db, "--devices", "cpu", TRITON_INTERPRET="1")
+    report = harness.run_json(
+        "tune", write_campaign(tmp_path, ROUTER), "--db", db, "--devices", "cpu", TRITON_INTERPRET="1"
+    )
     assert (report["target"], report["timing"]) == ("cpu", "eager")
     trials = stored_trials(db, "router_projection")
     assert {trial.candidate.variant for trial in trials} == {"torch"}
@@ -137,7 +141,7 @@ def test_a_script_without_a_main_guard_tunes_once_and_never_imports_torch(db, tm
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(db, tmp_path, workload, options, message):
-    done = run("tune", write_campaign(tmp_path, workload), "--db", db, *options, status=2)
+    done = harness.run("tune", write_campaign(tmp_path, workload), "--db", db, *options, status=2)
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
     assert not Path(db).exists()
@@ -151,7 +155,7 @@ def test_a_damaged_database_is_left_as_it_is(db, tmp_path):
 
 def test_a_campaign_that_leaves_nothing_to_search_says_so(db, tmp_path):
     campaign = write_campaign(tmp_path, {**ROUTER, "variants": ["wave_rows"], "space": {"waves_per_eu": [4]}})
-    said = run("tune", campaign, "--db", db, "--devices", "cpu", "--dry-run").stderr
+    said = harness.run("tune", campaign, "--db", db, "--devices", "cpu", "--dry-run").stderr
     assert "nothing to search on cpu" in said
     assert "no variant has the parameter waves_per_eu on cpu" in said
 

@@ -39,7 +39,8 @@ from kernelpick.store.outcomes import Outcome
 from kernelpick.tuner import Workload
 from kernelpick.tuner.child.jobs import Floor, FloorJob
 from tests.support import toy
-from tests.support.harness import run, run_json, server
+from tests.support.harness import server
+from tests.support.in_process import run, run_json
 from tests.support.postgres import new_database
 from tests.support.simulated import Device, staircase, tiled_op
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import io
 import json
+import signal
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -23,8 +25,12 @@ def run(*arguments, status=0):
         mock.patch.object(typer.main, "get_command", _built),
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
+        # `tune` sets up a process of its own.
+        mock.patch.object(gc, "freeze"),
+        contextlib.ExitStack() as restoring,
         pytest.raises(SystemExit) as end,
     ):
+        restoring.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         main()
     assert end.value.code == status, out.getvalue() + err.getvalue()
     return SimpleNamespace(stdout=out.getvalue(), stderr=err.getvalue())

@@ -9,7 +9,8 @@ from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload, tune
 from kernelpick.tuner.child.check import Case
 from tests.support import planted
-from tests.support.harness import PLANTED, run, run_json, stored_trials, write_campaign
+from tests.support.harness import PLANTED, stored_trials, write_campaign
+from tests.support.in_process import run, run_json
 
 
 def tune_planted(db, device, op="planted", timeout=60, tokens=(4,), **workload):

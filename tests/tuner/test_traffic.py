@@ -13,7 +13,7 @@ from kernelpick.store import Store
 from kernelpick.tuner.workflows import traffic
 from kernelpick.tuner.workflows.revalidation import revalidate_on
 from tests.support import toy
-from tests.support.harness import run
+from tests.support.in_process import run
 from tests.support.simulated import Device, fleet_of, staircase, tiled_op
 
 SPACE = {"a": [0, 2, 5, 6, 8], "b": [1, 3, 5, 7]}
