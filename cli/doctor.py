@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,7 +55,9 @@ def selftest(
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, help="The most seconds for one check. AITER's first calls may need more.")
     ] = 120,
-    only: Annotated[str, typer.Option(help="Only the ops whose names start so, as in aiter.")] = "",
+    only: Annotated[
+        str, typer.Option(help="Only the ops whose names start so, as in aiter. * stands for any text.")
+    ] = "",
     devices: Devices = None,
     modules: Modules = None,
     as_json: Json = False,
@@ -72,7 +75,7 @@ def selftest(
     with progress_bar() as show:
         report = checker.selftest(
             modules or (), devices, samples, lambda n, of: show(n / of, f"{n} of {of} checked"), timeout, only,
-            rehearse if OP.startswith(only) else lambda fleet: {},
+            rehearse if fnmatchcase(OP, f"{only}*") else lambda fleet: {},
         )  # fmt: skip
     loop = report.get("aiter", {})
     report["passed"] &= not loop.get("problems")

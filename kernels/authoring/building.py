@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 _BEAT_S = 0.5
+# A build that waits on the lock of one that was killed never ends.
+_LONGEST_S = 2 * 3600
 listeners: list[Callable[[str], None]] = []
 
 
@@ -16,7 +19,8 @@ def building(what: str) -> Iterator[None]:
     done = threading.Event()
 
     def beat() -> None:
-        while not done.wait(_BEAT_S):
+        end = time.monotonic() + _LONGEST_S
+        while not done.wait(_BEAT_S) and time.monotonic() < end:
             for listener in listeners:
                 listener(what)
 

@@ -37,6 +37,7 @@ LIBRARIES = {
     "aiter.a8w8_blockscale_bpreshuffle_gemm": ["asm", "ck"],
 }
 SIZES = [1, 2]
+KEPT = 20
 MISS = re.compile(r"not found tuned config|default for")
 
 
@@ -60,10 +61,23 @@ def rows_of(path, table):
     return {int(row[LAYOUTS[table].tokens]): row for row in ours}, len(rows)
 
 
+def short_tables(folder):
+    """Variables for the first rows of AITER's tables. All 50,000 would take seconds in each process."""
+    variables = {}
+    for table in TUNERS:
+        name = f"{LAYOUTS[table].file}.csv"
+        paths = sorted((real_aiter.source() / "aiter" / "configs").glob(f"**/*{name}"))
+        lines = max((path.read_text().splitlines() for path in paths if "untuned" not in path.name), key=len)
+        (folder / name).write_text("\n".join(lines[: KEPT + 1]) + "\n")
+        variables[VARIABLES[table]] = str(folder / name)
+    return variables
+
+
 def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog):
-    machine = real_aiter.environment(tmp_path) | real_aiter.DEVICE
+    tables = short_tables(tmp_path)
+    machine = real_aiter.environment(tmp_path) | real_aiter.DEVICE | tables
     log, campaign, folder = tmp_path / "engine.log", tmp_path / "campaign.yaml", tmp_path / "tables"
-    _, text = real_aiter.call(tmp_path, serve, **real_aiter.DEVICE)
+    _, text = real_aiter.call(tmp_path, serve, **real_aiter.DEVICE, **tables)
     assert len(MISS.findall(text)) == len(TUNERS) * len(SIZES)
     log.write_text(text)
 
@@ -72,7 +86,7 @@ def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog
     for workload in planned["workloads"]:
         if libraries := LIBRARIES.get(workload["op"].removesuffix("_kernels")):
             workload["variants"] = libraries
-    campaign.write_text(yaml.safe_dump(planned | {"patience": 3, "budget": "5m"}))
+    campaign.write_text(yaml.safe_dump(planned | {"patience": 2, "budget": "5m"}))
     done = run("tune", campaign, "--db", db, "--json", **machine, STAND_IN_TROUBLE="slow picky wrong")
     report = {family["op"].removesuffix("_kernels"): family for family in json.loads(done.stdout)["families"]}
     winners = {(table, size["tokens"]): size for table, family in report.items() for size in family["sizes"]}
@@ -91,10 +105,10 @@ def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog
     snapshot = tmp_path / "snapshot.json"
     run_here("export", "--format", "snapshot", "-o", snapshot, "--db", db)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "environ", os.environ | {"AITER_JIT_DIR": machine["AITER_JIT_DIR"]})
+        patch.setattr(os, "environ", os.environ | tables | {"AITER_JIT_DIR": machine["AITER_JIT_DIR"]})
         patch.syspath_prepend(real_aiter.source())
         provide_tables(Snapshot.from_json(snapshot.read_text(), "test"), logging.getLogger("engine"))
-        given = {table for table in TUNERS if VARIABLES[table] in os.environ}
+        given = {table for table in TUNERS if os.environ[VARIABLES[table]] not in tables.values()}
     compiled = {table for (table, _), size in winners.items() if size["variant"] in TUNERS[table].modules}
     assert given >= TUNERS.keys() - compiled >= {"aiter.bf16_gemm", "aiter.a8w8_bpreshuffle_gemm", "aiter.fmoe"}
     assert not given & {"aiter.a8w8_gemm", "aiter.a8w8_blockscale_gemm"}
@@ -109,7 +123,7 @@ def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog
     assert not MISS.search(text)
     for (table, tokens), size in winners.items():
         ours, count = rows_of(folder / f"{LAYOUTS[table].file}.csv", table)
-        assert count > len(ours) + 100, "AITER's own rows must stay"
+        assert count == len(ours) + KEPT, "AITER's own rows must stay"
         assert float(ours[tokens]["us"]) == size["latency_us"]
         assert all(ours[tokens][name] == str(value) for name, value in size["config"].items())
         name, ((_, given),) = (
@@ -126,7 +140,18 @@ def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog
 def test_selftest_runs_each_library_and_the_loop_and_reports_a_failed_build(tmp_path):
     path = tmp_path / "report.json"
     machine = real_aiter.environment(tmp_path, "gfx942") | real_aiter.DEVICE | {"STAND_IN_TROUBLE": "picky broken"}
-    done = run("selftest", "--only", "aiter.", "--samples", 1, "-o", path, status=1, **machine)
+    done = run(
+        "selftest",
+        "--only",
+        "aiter.*_kernels",
+        "--samples",
+        1,
+        "-o",
+        path,
+        status=1,
+        **machine,
+        **short_tables(tmp_path),
+    )
     report = json.loads(path.read_text())
     passed = {(check["op"], check["variant"]) for check in report["checks"] if check["status"] == "ok"}
     assert {op for op, _ in passed} == {f"{table}_kernels" for table in TUNERS if "a4w4" not in table}

@@ -13,7 +13,9 @@ from kernelpick.kernels.authoring.building import building
 from kernelpick.kernels.authoring.op import Op, Variant
 from kernelpick.kernels.authoring.tolerance import Tolerance
 from kernelpick.store import Store
+from kernelpick.tuner.child.jobs import TrialJob
 from kernelpick.tuner.executors.process import SetupError
+from kernelpick.tuner.executors.runner import Runner
 from kernelpick.tuner.search.listed import ListedSpace
 from tests.support.harness import write_campaign
 from tests.support.in_process import run_json
@@ -129,6 +131,17 @@ LISTED = Op(
     lambda shape: Tolerance(0, 0),
     incumbent="engine",
 )
+
+
+def test_a_flydsl_candidate_is_compiled_before_its_trial_s_timeout_and_within_the_budget():
+    spec, calls = tiled_op(), []
+    spec = replace(spec, variants={"tiled": replace(spec.variants["tiled"], needs="flydsl")})
+    device = Device(spec)
+    device.measure = lambda job, timeout_s, deadline, _: calls.append((type(job).__name__, timeout_s, deadline))
+    runner, job = Runner(device, 2), TrialJob("tiled", Values(tokens=1), Candidate("tiled", Values(tile=16)), 1)
+    for _ in range(2):
+        runner.trial(job, 50)
+    assert calls == [("FirstCallJob", 300, 50), ("TrialJob", 2, 50), ("TrialJob", 2, 50)]
 
 
 def test_a_build_outlasts_the_timeout_in_a_real_child(tmp_path, db, caplog):

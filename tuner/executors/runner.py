@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from kernelpick.core.snapshot.trial import Trial
 from kernelpick.core.spec.fields import family_of
+from kernelpick.core.spec.needs import FLYDSL
 from kernelpick.core.values import Candidate, Values
 from kernelpick.tuner.child.jobs import FinalJob, FirstCallJob, Job, ListJob, R, ShapeJob, TrialJob
 from kernelpick.tuner.child.machine import Machine
@@ -118,12 +119,18 @@ class Runner:
         if len(self._seen) >= CANDIDATES_PER_CHILD * (_KEPT_LONGER if self._first_calls else 1):
             self._seen, self._first_calls = set(), {}
             self._device.renew()
-        self._seen.update(candidates)
+        new = [candidate for candidate in candidates if candidate not in self._seen]
+        self._seen.update(new)
         spec = self.machine.ops[job.op]
         for candidate in (c for c in candidates if spec.parts or c.variant in (spec.incumbent, *spec.listed)):
             self.prepare(FirstCallJob(job.op, job.shape, candidate, snapshot=job.snapshot))
         # A job is cut off by killing the child. That waits until it has overrun by as much as would then be lost.
-        return self._call(job, self._timeout_s, deadline + self.first_calls_s + sum(self._first_calls.values()))
+        deadline += self.first_calls_s + sum(self._first_calls.values())
+        # FlyDSL compiles each candidate at its first call. That is spared the timeout, but spends the budget.
+        for candidate in (c for c in new if spec.variants[c.variant].needs == FLYDSL):
+            first = FirstCallJob(job.op, job.shape, candidate, snapshot=job.snapshot)
+            self._call(first, max(self._timeout_s, START_TIMEOUT_S), deadline)
+        return self._call(job, self._timeout_s, deadline)
 
     def _call(self, job: Job[R], timeout_s: float, deadline: float) -> R:
         try:

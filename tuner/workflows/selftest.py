@@ -7,6 +7,7 @@ import math
 import random
 import threading
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 from kernelpick.core.errors import InputError, unknown
@@ -56,7 +57,7 @@ def selftest(
     """
     with open_fleet(modules, devices, None, timeout_s) as fleet:
         ops = {name: spec for machine in fleet.machines for name, spec in machine.ops.items()}
-        if not any(name.startswith(only) for name in ops):
+        if not any(fnmatchcase(name, f"{only}*") for name in ops):
             raise InputError(f"--only: {unknown('op', only, ops)}")
         jobs = [_jobs(worker, each, only) for worker in fleet.workers]
         showing, done = threading.Lock(), 0
@@ -83,7 +84,7 @@ def selftest(
 
 
 def _ops(worker: Worker, only: str) -> list[OpSpec]:
-    return [spec for name, spec in sorted(worker.runner.machine.ops.items()) if name.startswith(only)]
+    return [spec for name, spec in sorted(worker.runner.machine.ops.items()) if fnmatchcase(name, f"{only}*")]
 
 
 def _jobs(worker: Worker, each: int, only: str) -> list[tuple[OpSpec, Values, Candidate]]:
