@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kernelpick.core.errors import InputError, unknown
+from kernelpick.core.spec.needs import is_installed
 from kernelpick.engines.vllm.releases import RELEASES
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ def register() -> None:
     snapshot = functools.cache(_snapshot)
     if apply and apply.lower() != "none" and not _take_layers(apply, snapshot):
         return
+    # AITER's tables do not depend on vLLM's release.
+    if {"all", "aiter"} & {word.strip() for word in apply.lower().split(",")} and is_installed("aiter"):
+        _give_aiter_rows(snapshot)
     if source:
         try:
             from kernelpick.engines.vllm.triton_moe.start_up import provide_files
@@ -59,18 +63,16 @@ def _take_layers(apply: str, get_snapshot: Callable[[], Snapshot]) -> bool:
         os.environ[_CHOSEN] = chosen or _NONE
         return not is_fetching
     os.environ[_CHOSEN] = worker.snapshot.digest
-    if "aiter" in kinds:
-        _give_aiter_rows(worker.snapshot)
     prefixes = {*os.environ.get(_RAY_PREFIXES, "").split(","), "KERNELPICK_"} - {""}
     os.environ[_RAY_PREFIXES] = ",".join(sorted(prefixes))
     return True
 
 
-def _give_aiter_rows(snapshot: Snapshot) -> None:
+def _give_aiter_rows(get_snapshot: Callable[[], Snapshot]) -> None:
     try:
         from kernelpick.engines.aiter.start_up import provide_tables
 
-        provide_tables(snapshot, _log)
+        provide_tables(get_snapshot(), _log)
     except Exception as error:  # noqa: BLE001 - nothing may stop the engine.
         _log.warning("kernelpick: AITER keeps its own tables, after %s: %s", type(error).__name__, error)
 

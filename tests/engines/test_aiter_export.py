@@ -24,6 +24,7 @@ from kernelpick.engines.aiter.export import with_winners
 from kernelpick.engines.aiter.placement import place, row_of
 from kernelpick.engines.aiter.start_up import provide_tables
 from kernelpick.engines.aiter.verification import Verified
+from kernelpick.engines.vllm.plugin import register
 from tests.support import real_aiter
 from tests.support.in_process import run, run_json
 
@@ -166,3 +167,11 @@ def test_at_start_up_a_row_counts_once_it_is_built_and_another_node_makes_its_ow
     binary.write_bytes(b"\0kernel_2\0")
     os.environ[installed.VARIABLES[SHUFFLED]] = "/another/node/table.csv"
     assert set(start()) == {*names, "kernel_2"}
+
+
+@pytest.mark.parametrize(("apply", "is_given"), [("all", True), ("head, AITER", True), ("head", False), ("", False)])
+def test_the_plugin_gives_them_when_asked_whatever_vllm_it_finds(tuned, tmp_path, apply, is_given):
+    (tmp_path / "snapshot.json").write_text(tuned.to_json())
+    os.environ.update(KERNELPICK_SOURCE=str(tmp_path / "snapshot.json"), KERNELPICK_APPLY=apply)
+    register()
+    assert (installed.VARIABLES[SHUFFLED] in os.environ) == is_given

@@ -10,7 +10,7 @@ from kernelpick.engines.aiter.ops import lookups
 from kernelpick.kernels.ops import gemm, moe_experts, router_projection
 from kernelpick.kernels.registry import find_ops
 from kernelpick.kernels.runtime import hardware
-from kernelpick.tuner.child.check import Case
+from kernelpick.tuner.child.check import Case, slack_of
 from tests.support import real_aiter
 
 FP8, FP4, BF16 = "torch.float8_e4m3fn", "torch.float4_e2m1fn_x2", "torch.bfloat16"
@@ -83,7 +83,7 @@ def with_the_built_in_variants(families):
         (moe_experts.OP, moe_sizes | {"activation": "situ", "inter_dim": 384}),
     ]:
         run, shape = op.runs["aiter"], op.spec.shape(shape)
-        slack = run.slack({}, shape) if hasattr(run, "slack") else 1
+        slack = slack_of(op, Candidate("aiter", Values()), shape)
         problems[op.name, slack > 1, str(shape)] = Case(op, shape, "cpu", 0).check(partial(run, {}), slack).problem
     # The export's verification, on a row that AITER ships, on one that differs from that, and on one that it lacks.
     shipped = csv_rows.read(path := installed.table_files("aiter.a4w4_blockscale_gemm", {})[0], path.read_text(), None)

@@ -10,7 +10,7 @@ import triton
 
 from kernelpick.core.hardware.target import CPU, parse_target
 from kernelpick.kernels.runtime import hardware
-from kernelpick.tuner.child.check import Case
+from kernelpick.tuner.child.check import Case, slack_of
 from kernelpick.tuner.workflows import selftest
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -94,7 +94,8 @@ def assert_matches_reference(op, candidate, shape, device):
     with _if_it_fits(op, candidate):
         for seed in (0, 1):
             case = Case(op, shape, device, seed, edge_cases=seed == 1)
-            problem = case.check(lambda *a: op.runs[candidate.variant](candidate.config, *a)).problem
+            slack = slack_of(op, candidate, shape)
+            problem = case.check(lambda *a: op.runs[candidate.variant](candidate.config, *a), slack).problem
             assert problem is None, f"{candidate}: {problem}"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kernelpick.core.values import Candidate
 from kernelpick.kernels.authoring.inputs import Inputs
 from kernelpick.kernels.authoring.op import Op, Shape
 from kernelpick.kernels.authoring.tensors import bits, stored
@@ -34,6 +35,12 @@ def copy_of(value: Any) -> Any:
 
 def bytes_of(values: Iterable[Any]) -> int:
     return sum(stored(value).nbytes for value in values if isinstance(value, torch.Tensor))
+
+
+def slack_of(op: Op, candidate: Candidate, shape: Shape) -> float:
+    """A `run` whose rounding grows with its config or size says by what factor, in `slack`."""
+    run = op.runs[candidate.variant]
+    return float(run.slack(candidate.config, shape)) if hasattr(run, "slack") else 1.0
 
 
 class Case:

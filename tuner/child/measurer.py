@@ -22,7 +22,7 @@ from kernelpick.kernels.registry import find_ops
 from kernelpick.kernels.runtime import hardware
 from kernelpick.kernels.runtime.dispatch import use_snapshot
 from kernelpick.tuner.child import floor
-from kernelpick.tuner.child.check import Case, CheckResult
+from kernelpick.tuner.child.check import Case, CheckResult, slack_of
 from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
 from kernelpick.tuner.child.jobs import (
     BytesJob,
@@ -131,7 +131,7 @@ class Measurer:
         case, calls = self._stock.get(op, job.shape)
         try:
             with self._blaming(op, candidate, job.shape) as (run, blank):
-                trial = _passed(blank, case, case.check(run, _slack(op, candidate, job.shape)))
+                trial = _passed(blank, case, case.check(run, slack_of(op, candidate, job.shape)))
                 batch = self._batch(_timed(op, candidate), calls, EFFORT.search_sample_us)
                 replay = self._timer.record(_timed(op, candidate), batch)
                 samples = [self._timer.sample_us(replay, len(batch)) for _ in range(EFFORT.first_samples)]
@@ -150,7 +150,7 @@ class Measurer:
         for candidate in candidates:
             try:
                 with self._blaming(op, candidate, shape) as (run, blank):
-                    trials[candidate] = self._check_replays(run, blank, cases, _slack(op, candidate, shape))
+                    trials[candidate] = self._check_replays(run, blank, cases, slack_of(op, candidate, shape))
                     lengths.append(len(self._batch(_timed(op, candidate), calls, EFFORT.final_sample_us)))
             except _Failed as failed:
                 trials[candidate] = failed.trial
@@ -243,12 +243,6 @@ def _timed(op: Op, candidate: Candidate) -> Callable[..., None]:
     """Timing repeats calls on the same tensors. A `run` that must put them back in between has a `repeatable` form."""
     run = op.runs[candidate.variant]
     return functools.partial(getattr(run, "repeatable", run), candidate.config)
-
-
-def _slack(op: Op, candidate: Candidate, shape: Values) -> float:
-    """A `run` whose rounding grows with its config or size says by what factor, in `slack`."""
-    run = op.runs[candidate.variant]
-    return float(run.slack(candidate.config, shape)) if hasattr(run, "slack") else 1.0
 
 
 def _passed(trial: Trial, case: Case, verdict: CheckResult, context: str = "") -> Trial:
