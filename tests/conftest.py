@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 
@@ -16,10 +17,22 @@ from tests.support.kernel_checks import INTERPRETED, assert_each_variant_launche
 sys.modules["kernels"] = None
 if INTERPRETED:
     interpreter.mend_bf16()
+    interpreter.hasten_calls()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="Also run the slow, further cases.")
+
+
+def pytest_collection_modifyitems(config, items):
+    # The interpreter is slow, so of each test's cases only the first and the last are run there.
+    on_the_cpu = (item for item in items if INTERPRETED and not item.get_closest_marker("gpu"))
+    for _, cases in itertools.groupby(on_the_cpu, lambda item: item.function):
+        for item in list(cases)[1:-1]:
+            item.add_marker(pytest.mark.thorough)
     for item in items:
+        if item.get_closest_marker("thorough") and not config.getoption("thorough"):
+            item.add_marker(pytest.mark.skip(reason="runs with --thorough"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

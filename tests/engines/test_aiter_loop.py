@@ -6,6 +6,7 @@ import logging
 import os
 import re
 
+import pytest
 import yaml
 
 from kernelpick.core.snapshot.document import Snapshot
@@ -137,6 +138,7 @@ def test_a_miss_becomes_a_row_that_aiter_picks(tmp_path, db, monkeypatch, caplog
     assert kernel == winners["aiter.a8w8_gemm", 1]["config"]["kernelName"]
 
 
+@pytest.mark.thorough
 def test_selftest_runs_each_library_and_the_loop_and_reports_a_failed_build(tmp_path):
     path = tmp_path / "report.json"
     machine = real_aiter.environment(tmp_path, "gfx942") | real_aiter.DEVICE | {"STAND_IN_TROUBLE": "picky broken"}

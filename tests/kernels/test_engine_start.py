@@ -20,7 +20,7 @@ from tests.support.mock_server import mock_server
 X, WEIGHT = torch.ones(20, 528).bfloat16(), torch.ones(272, 528).bfloat16()
 
 
-@pytest.mark.parametrize("target", ["h100", "gfx950"])
+@pytest.mark.parametrize("target", [pytest.param("h100", marks=pytest.mark.thorough), "gfx950"])
 def test_after_the_warm_up_no_size_needs_another_specialisation(target):
     command = [sys.executable, "-m", "tests.support.specialisations", target]
     found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))

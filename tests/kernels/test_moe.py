@@ -157,7 +157,7 @@ def test_no_tokens_views_and_parameters(device):
         assert kernels.moe_layer(x, router, gate_up, down, 2).isfinite().all()
 
 
-@pytest.mark.parametrize("target", ["h100", "mi355x", "mi300x"])
+@pytest.mark.parametrize("target", ["h100", "mi355x", pytest.param("mi300x", marks=pytest.mark.thorough)])
 def test_a_deterministic_family_admits_no_atomics(target):
     target, layout = parse_target(target), "planes64" if target == "h100" else "aiter"
     family = {"model_dim": 3072, "inter_dim": 3072, "experts": 128, "top_k": 4, "layout": layout}

@@ -29,7 +29,10 @@ def test_the_descriptions_match_the_code():
 def test_every_shipped_campaign_has_current_h100_winners_at_every_size(file):
     resolver = Resolver()
     for plan in plan_families(Campaign.from_file(file.stem), shipped().ops, parse_target("h100")):
-        for tokens in range(1, max(plan.sizes) + 1):
+        # An answer can change only at the end of a range.
+        winners = [winner for own in shipped().promotions_of(plan.spec.name, plan.family) for winner in own.winners]
+        edges = {end + step for winner in winners for end in (winner.low, winner.high) for step in (-1, 0, 1)}
+        for tokens in {1, *plan.sizes, *(edge for edge in edges if 0 < edge < max(plan.sizes))}:
             choice = resolver.resolve(plan.spec.name, target="h100", toolchain=H100, **plan.shape(tokens))
             assert (choice.evidence, choice.stale) == ("measured", plan.spec.name in STALE_OPS), choice
             assert choice.match in (("exact",) if tokens in plan.sizes else ("exact", "range")), choice

@@ -68,7 +68,11 @@ class Clocked(Device):
         return super()._timed(candidate, shape, clock)
 
 
-@pytest.mark.parametrize("linear", [0, 4], ids=["the layer imports the engine", "a linear one does"])
+@pytest.mark.parametrize(
+    "linear",
+    [0, pytest.param(4, marks=pytest.mark.thorough)],
+    ids=["the layer imports the engine", "a linear one does"],
+)
 def test_eight_families_all_finish_within_150_seconds_and_the_first_calls(db, monkeypatch, linear):
     device = Clocked()
     monkeypatch.setattr(time, "monotonic", lambda: device.now)

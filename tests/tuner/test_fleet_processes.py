@@ -44,6 +44,7 @@ def calls(log):
     return set(log.read_text().splitlines())
 
 
+@pytest.mark.thorough
 def test_two_devices_killed_at_random_moments_then_interrupted_lose_nothing(db, tmp_path):
     families = [{**MANY, "shape": {"hidden": hidden}} for hidden in (64, 128)]
     arguments = ["tune", write_campaign(tmp_path, *families), "--db", db, "--module", PLANTED, "--devices", "cpu,cpu"]

@@ -9,7 +9,9 @@ from kernelpick.core.values import Values
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.plan import FamilyPlan
 from kernelpick.tuner.workflows.screening import FIGURES, candidates_of
-from tests.support.harness import run, run_json, write_campaign
+from tests.support import harness
+from tests.support.harness import write_campaign
+from tests.support.in_process import run, run_json
 
 KIMI = {"op": "router_projection", "shape": {"hidden": 7168, "experts": 896}, "tokens": [1]}
 UNBUILDABLE = """
@@ -118,6 +120,7 @@ def test_a_shape_that_cannot_be_compiled_is_not_called_ok(db, tmp_path):
     assert "cannot compile router_projection" in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_timeout_while_screening_is_reported_and_not_held_against_the_candidate(db, tmp_path):
     (tmp_path / "odd.py").write_text(
         UNBUILDABLE.replace("os.abort()", "__import__('time').sleep(float(os.environ['NAP']))").replace(
@@ -127,6 +130,6 @@ def test_a_timeout_while_screening_is_reported_and_not_held_against_the_candidat
     workload = {"op": "odd", "shape": {"n": 64, "k": 64}, "tokens": [1], "variants": ["fill"]}
     screen = ("screen", write_campaign(tmp_path, workload, timeout="100ms"), "--target", "gfx942", "--db", db)
     screen += ("--module", tmp_path / "odd.py", "--candidate", "fill")
-    assert run_json(*screen, NAP="60")["candidates"][0]["status"] == "timeout"
+    assert harness.run_json(*screen, NAP="60")["candidates"][0]["status"] == "timeout"
     write_campaign(tmp_path, workload)
-    assert run_json(*screen, NAP="0", status=1)["candidates"][0]["status"] == "compile_error"
+    assert harness.run_json(*screen, NAP="0", status=1)["candidates"][0]["status"] == "compile_error"

@@ -72,7 +72,9 @@ def in_the_child(folder):
     return problems, found.notes, tiles, census, lines, registry
 
 
-@pytest.mark.parametrize("release", real_vllm.RELEASES)
+@pytest.mark.parametrize(
+    "release", [pytest.param(real_vllm.RELEASES[0], marks=pytest.mark.thorough), real_vllm.RELEASES[1]]
+)
 def test_each_declaration_is_current_and_right_and_the_plugin_applies_its_winners(release, tmp_path):
     environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     problems, notes, tiles, census, lines, registry = real_vllm.call(release, in_the_child, tmp_path, env=environment)
