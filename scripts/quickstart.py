@@ -34,7 +34,7 @@ def main(options: list[str]) -> None:
     choice = reply.json()
     print(json.dumps(choice, indent=2), flush=True)
     if (choice["match"], choice["evidence"]) != ("exact", "measured"):
-        sys.exit("error: the shape was just tuned, yet the answer is not exact and measured")
+        sys.exit("error: the answer for tokens=1 is not exact and measured. If the budget ended first, run this again")
 
 
 def tune(options: list[str]) -> str:
