@@ -145,7 +145,7 @@ def check_only_evidence_takes_a_layer(folder):
         assert any(f"to tune them: kernelpick accelerate {model} --engine vllm" in line for line in lines) == tunable
 
     for spans, why in [
-        ([(1, 8, True), (9, 16, False), (17, 2**20, True)], "vLLM's kernel is faster at 9 to 16 tokens"),
+        ([(1, 8, True), (9, 16, False), (17, 2**20, True)], "ours has not won at 9 to 16 tokens"),
         ([(1, 8, True)], "at 9 to 512 tokens"),
     ]:
         with plugged_in(snapshot_for(workloads, lambda op, spans=spans: spans)):

@@ -107,9 +107,5 @@ def _evidence(
         cause = f"its winner {refusal}" if refusal else f"it is not tuned on {choice.target}"
         return [], cause + (f" at {spans([(low, high)])} tokens" if won else ""), True
     if won:
-        return (
-            [],
-            f"vLLM's kernel is faster at {spans([(low, high)])} tokens, and two layouts would not fit",
-            False,
-        )
+        return [], f"ours has not won at {spans([(low, high)])} tokens, and two layouts would not fit", False
     return [], "vLLM's kernel is as fast at every tuned size", False
