@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from kernelpick.cli import (
     accelerate,
@@ -27,34 +29,56 @@ from kernelpick.cli import (
 from kernelpick.cli.common import Escaping, note, print_json
 from kernelpick.core.errors import InputError, KernelpickError
 
+_BY_JOB: dict[str, dict[str, Callable[..., None]]] = {
+    "Speed up an engine": {"accelerate": accelerate.accelerate, "compare": compare.compare},
+    "Tune kernels": {
+        "plan": plan.plan,
+        "record": record.record,
+        "screen": screen.screen,
+        "tune": tune.tune,
+        "revalidate": tune.revalidate,
+    },
+    "Use the results": {
+        "resolve": lookups.resolve,
+        "serve": serve.serve,
+        "report": report.report,
+        "export": transfer.export,
+        "import": transfer.import_files,
+    },
+    "Check the set-up": {"doctor": doctor.doctor, "selftest": doctor.selftest, "ops": lookups.ops},
+    "Control what is served": {"force": overrides.force, "forbid": overrides.forbid},
+}
+
+
+class CommandsByJob(TyperGroup):
+    """Typer draws panels only through Rich, whose styles `Escaping` would print as text. This gives them plainly."""
+
+    def jobs(self) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {}
+        for name, command in self.commands.items():
+            found.setdefault(getattr(command, "rich_help_panel", None) or "Commands", {})[name] = command
+        return found
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for job, commands in self.jobs().items():
+            with formatter.section(job):
+                # With this much room, each has the whole of its first sentence.
+                formatter.write_dl([(name.ljust(width), c.get_short_help_str(200)) for name, c in commands.items()])
+
+
 app = typer.Typer(
+    cls=CommandsByJob,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (
-    doctor.doctor,
-    lookups.ops,
-    compare.compare,
-    accelerate.accelerate,
-    plan.plan,
-    record.record,
-    tune.tune,
-    tune.revalidate,
-    screen.screen,
-    doctor.selftest,
-    lookups.resolve,
-    serve.serve,
-    report.report,
-    transfer.export,
-):
-    app.command()(command)
-app.command("import")(transfer.import_files)
-app.command("force")(overrides.force)
-app.command("forbid")(overrides.forbid)
-app.add_typer(snapshots.app, name="snapshot")
+for job, commands in _BY_JOB.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=job)(command)
+app.add_typer(snapshots.app, name="snapshot", rich_help_panel="Control what is served")
 
 
 def _print_version(asked: bool) -> None:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from kernelpick.store import Store
     from kernelpick.store.review import Review
 
-app = typer.Typer(help="Work with snapshots.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="List, compare, publish and roll back snapshots.", no_args_is_help=True, rich_markup_mode=None)
 MaxRegression = Annotated[
     str | None,
     typer.Option(
