@@ -8,12 +8,15 @@ The database is KERNELPICK_DB, else `quickstart.db` in the current folder.
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import httpx
 
@@ -35,6 +38,18 @@ def main(options: list[str]) -> None:
     print(json.dumps(choice, indent=2), flush=True)
     if (choice["match"], choice["evidence"]) != ("exact", "measured"):
         sys.exit("error: the answer for tokens=1 is not exact and measured. If the budget ended first, run this again")
+    print(next_step(target), end="")
+
+
+def next_step(target: str) -> str:
+    """With a GPU and vLLM, there is more to gain than one router."""
+    if target == "cpu" or importlib.util.find_spec("vllm") is None:
+        return ""
+    command = Path(sys.executable).with_name("kernelpick")
+    return (
+        "\nvLLM is installed here. To tune a model for it, and compare that with stock:\n"
+        f"  {shlex.quote(str(command))} accelerate MODEL --engine vllm -o winners.json\n"
+    )
 
 
 def tune(options: list[str]) -> str:
