@@ -1,4 +1,4 @@
-# The server on PostgreSQL. There are no default secrets: docs/database.md shows how to set the three.
+# The server on PostgreSQL. There are no default secrets: docs/service.md shows how to set the three.
 # This file has not been run.
 name: kernelpick
 

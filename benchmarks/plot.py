@@ -1,40 +1,42 @@
-"""Draws the README's plot, `docs/moe.svg`, from the mixture of experts' table in `docs/figures.md`."""
+"""Draws the README's picture, `docs/vllm.svg`, from the table of vLLM's step times in `docs/figures.md`."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
-from kernelpick.service.dashboard.charts import Chart, Series
-from kernelpick.service.dashboard.rendering import macros
-
 DOCS = Path(__file__).parent.parent / "docs"
-LINES = {"memory floor": (1, "#6b7686"), "triton_kernels": (2, "#ee4c2c"), "kernelpick": (3, "#1f5fc9")}
+TITLE = "gpt-oss-20b in vLLM 0.26 on one H100, with random weights: ms a decode step, lower is better"
+INKS = {"stock vLLM": "#9aa3b0", "with kernelpick": "#1f5fc9"}
+WIDTH, LEFT, TOP, ROW, BAR, LONGEST = 740, 150, 66, 44, 16, 440
 
 
 def drawing() -> str:
-    section = (
-        (DOCS / "figures.md").read_text(encoding="utf-8").partition("## Mixture of experts")[2].partition("\n## ")[0]
+    figures = (DOCS / "figures.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| decode, (\d+)(?: request)? \| ([\d.]+) \| ([\d.]+) \| ([\d.]+x)", figures, re.MULTILINE)
+    scale = LONGEST / max(float(time) for _, *times, _ in rows for time in times)
+    parts = [f'<text x="16" y="24" font-weight="bold">{TITLE}</text>']
+    for side, (name, ink) in enumerate(INKS.items()):
+        parts.append(_bar(LEFT + 130 * side, 38, BAR, ink, name))
+    for place, (requests, stock, tuned, speedup) in enumerate(rows):
+        y, name = TOP + ROW * place, f"{requests} request{'s' * (requests != '1')}"
+        parts.append(f'<text x="{LEFT - 12}" y="{y + BAR + 4}" text-anchor="end">{name}</text>')
+        labels = stock, f'{tuned}<tspan dx="10" font-weight="bold">{speedup}</tspan>'
+        for side, (time, ink, label) in enumerate(zip((stock, tuned), INKS.values(), labels, strict=True)):
+            parts.append(_bar(LEFT, y + BAR * side, round(float(time) * scale), ink, label))
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{TOP + ROW * len(rows)}" '
+        'font-family="sans-serif" font-size="13" fill="#333">'
     )
-    rows = [
-        [float(cell) for cell in row.split("|")] for row in re.findall(r"^\|((?: [\d.]+ \|){3} [\d.]+)", section, re.M)
-    ]
-    series = [
-        Series(name, f"l{column}", [(row[0], row[column], name) for row in rows]) for name, (column, _) in LINES.items()
-    ]
-    label = "µs: an MXFP4 mixture of experts' down projection, on an H100"
-    chart = Chart(label, series, "tokens", 2, y_label=label)
-    svg = str(macros("parts.html").plot(chart)).partition("</svg>")[0].strip()
-    style = "text{font:13px sans-serif;fill:#444}.grid{stroke:#e1e5eb}polyline{fill:none;stroke-width:2}"
-    names = ""
-    for each, (column, ink) in zip(series, LINES.values(), strict=True):
-        style += f".l{column} polyline{{stroke:{ink}}}.l{column} circle,text.l{column}{{fill:{ink}}}"
-        x, y = chart.x.place(each.points[0][0]), chart.y.place(each.points[0][1])
-        place = f'x="{x + 40:g}" y="{y + 2:g}"' if column == 1 else f'x="{x - 10:g}" y="{y - 22:g}"'
-        names += f'<text class="l{column}" {place}>{each.name}</text>\n'
-    opening, _, body = svg.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ').partition("\n")
-    return f'{opening}\n<style>{style}</style>\n<rect width="100%" height="100%" fill="#fff"/>\n{body}\n{names}</svg>\n'
+    return "\n".join([opening, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"])
+
+
+def _bar(x: int, y: int, length: int, ink: str, label: str) -> str:
+    return (
+        f'<rect x="{x}" y="{y}" width="{length}" height="{BAR - 1}" fill="{ink}"/>'
+        f'<text x="{x + length + 6}" y="{y + BAR - 4}">{label}</text>'
+    )
 
 
 if __name__ == "__main__":
-    (DOCS / "moe.svg").write_text(drawing(), encoding="utf-8")
+    (DOCS / "vllm.svg").write_text(drawing(), encoding="utf-8")

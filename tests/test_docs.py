@@ -1,24 +1,31 @@
-"""The documented examples run, and the links between pages lead somewhere."""
+"""The guides and examples run, the generated pages are current, and the links between pages lead somewhere."""
 
+import contextlib
 import doctest
-import importlib
+import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from benchmarks.plot import drawing
+from kernelpick.cli.app import app
 from kernelpick.core.hardware.target import CPU
 from kernelpick.core.snapshot.document import shipped
+from kernelpick.store import Store
 from kernelpick.tuner import Campaign
 from kernelpick.tuner.campaign.plan import plan_families
+from scripts import command_reference, quickstart
 from tests.support.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WALK_THROUGH = ROOT / "docs" / "adding-an-op.md"
+GUIDES = [page for page in PAGES if "```console" in page.read_text()]
 WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for package in sorted(ROOT.glob("*/__init__.py"))
@@ -33,7 +40,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != WALK_THROUGH], ids=lambda page: page.stem
+    "page", [page for page in PAGES if blocks(page, "python") and page not in GUIDES], ids=lambda page: page.stem
 )
 def test_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
@@ -53,19 +60,73 @@ def test_the_example_campaign_is_valid(tmp_path):
     assert plan.weights == {1: 100, 8: 10, 16: 1}
 
 
-def test_the_walk_through_goes_from_a_file_to_a_served_winner(tmp_path):
-    (tmp_path / "my_ops.py").write_text(blocks(WALK_THROUGH, "python")[0])
-    (tmp_path / "rms_norm.yaml").write_text(blocks(WALK_THROUGH, "yaml")[0])
-    (tmp_path / "engine.py").write_text(blocks(WALK_THROUGH, "python")[1])
+def reads_as(shown, printed):
+    """Numbers, digests and the widths of columns may differ, and `...` stands for any text."""
+
+    def plain(text):
+        return " ".join(re.sub(r"\b[0-9a-f]{12,}\b|\d+(\.\d+)*|─+", "#", text).split())
+
+    return re.fullmatch(".*".join(re.escape(plain(part)) for part in shown.split("...")), plain(printed))
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guide_works_as_written(page, tmp_path):
+    """Its files are saved, and its `console` blocks run, on the CPU and with a free port for the server."""
+    if "$ curl" in page.read_text() and not shutil.which("curl"):
+        pytest.skip("needs curl")
+    for name, text in re.findall(r"this\s(?:as|to)\s`(\S+)`:\n\n```\w+\n(.*?)^```", page.read_text(), re.M | re.S):
+        with (tmp_path / name).open("a") as file:
+            file.write(text)
+    Store(os.environ["KERNELPICK_DB"]).close()  # Or a lookup would remark that the tests' database is missing.
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    script = "\n".join(blocks(WALK_THROUGH, "sh"))
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith("exact measured\n")
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "no_proxy": "127.0.0.1"}
+    options = {
+        "cwd": tmp_path,
+        "env": environment,
+        "text": True,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+    }
+    port = "0"
+    with contextlib.ExitStack() as servers:
+        for step in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.M)[1:]:
+            command, _, shown = step.replace("8470", port).partition("\n")
+            if command.endswith("&"):
+                server = servers.enter_context(subprocess.Popen(["bash", "-c", f"exec {command[:-1]}"], **options))
+                servers.callback(server.kill)
+                printed = server.stdout.readline()
+                assert reads_as(shown, printed), printed
+                port = re.search(r":(\d+)", printed)[1]
+                continue
+            # The server writes its counts once a second.
+            deadline = time.monotonic() + 30 * (command == "kernelpick report")
+            while True:
+                done = subprocess.run(["bash", "-c", command], timeout=600, **options)
+                if reads_as(shown, done.stdout) or time.monotonic() >= deadline:
+                    break
+                time.sleep(1)
+            assert done.returncode == 0 and reads_as(shown, done.stdout), f"$ {command}\n{done.stdout}"
 
 
 def test_the_plot_shows_the_present_figures():
-    assert (ROOT / "docs" / "moe.svg").read_text(encoding="utf-8") == drawing(), "run python -m benchmarks.plot"
+    assert (ROOT / "docs" / "vllm.svg").read_text(encoding="utf-8") == drawing(), "run python -m benchmarks.plot"
+
+
+def test_the_command_reference_is_current():
+    written = command_reference.PAGE.read_text(encoding="utf-8")
+    assert written == command_reference.reference(), "run python scripts/command_reference.py"
+
+
+def test_help_groups_every_command_by_job():
+    printed = CliRunner().invoke(app, ["--help"]).output
+    assert "Speed up an engine:\n  accelerate " in printed
+    assert "Commands:" not in printed
+
+
+@pytest.mark.parametrize(("target", "has_vllm"), [("h100", True), ("h100", False), ("cpu", True)])
+def test_make_run_points_to_accelerate_with_a_gpu_and_vllm(target, has_vllm, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", {"vllm": has_vllm or None}.get)
+    assert ("kernelpick accelerate MODEL" in quickstart.next_step(target)) == (has_vllm and target != "cpu")
 
 
 def test_the_readme_lists_every_page():
@@ -76,4 +137,4 @@ def test_the_readme_lists_every_page():
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

@@ -1,4 +1,4 @@
-# The secret `kernelpick` holds db (a PostgreSQL URL), token, report-token and write-token. See docs/rollout.md.
+# The secret `kernelpick` holds db (a PostgreSQL URL), token, report-token and write-token. See docs/service.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
