@@ -7,11 +7,23 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli.common import Channel, Db, Json, console, database, pairs, print_json, require, same_place, table
+from kernelpick.cli.common import (
+    Channel,
+    Db,
+    Json,
+    console,
+    database,
+    note,
+    pairs,
+    print_json,
+    require,
+    same_place,
+    table,
+)
 from kernelpick.cli.snapshots import existing_store
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
-from kernelpick.core.lookup.override_checks import make_forbid, make_force
+from kernelpick.core.lookup.override_checks import make_forbid, make_force, still_served
 from kernelpick.core.snapshot.overrides import Override
 from kernelpick.core.spec.op import find_op
 
@@ -22,7 +34,7 @@ Give tokens=8 or tokens=1-16 for only some sizes. What --variant and --config le
 _FORBID = """Never serve a candidate on the target's architecture. The next best that passed answers, else the default.
 
 A whole shape, with tokens, forbids what answers it, in that family. Or give --variant: then fields and parameters
-that you leave out may have any value.
+that you leave out may have any value. A shape's last default is served even so, and a warning then says that.
 """
 
 
@@ -62,8 +74,16 @@ def _command(kind: str, make: Callable[..., Override], summary: str) -> Callable
                 place = find_op(live.ops, op), parse_target(target)
                 store.override(override := make(live, *place, pairs(shape), variant, parameters, reason))
             digest, flag = store.live_digest(), same_place(db, channel)
+            kept = still_served(store.live_snapshot(), override) if is_new and kind == "forbid" else None
+        if kept:
+            note(
+                f"warning: {kept} is still served on {override.target.arch} for shapes that have no other winner or "
+                "default. To replace it there, give `kernelpick force` another variant or config"
+            )
         if as_json:
-            print_json({"name": override.name, **override.to_dict(), "undone": not is_new, "snapshot": digest})
+            outcome = {"undone": not is_new, "snapshot": digest}
+            served = {"still_served": kept and {"variant": kept.variant, "config": dict(kept.config)}}
+            print_json({"name": override.name, **override.to_dict(), **outcome, **(served if kind == "forbid" else {})})
             return
         screen, back = console(), f". To undo this: kernelpick {kind} --undo {override.name}{flag}" if is_new else ""
         screen.print(f"{'' if is_new else 'undid '}{override}\nsnapshot {digest} is live{back}", soft_wrap=True)

@@ -81,6 +81,24 @@ def make_forbid(
     return forbid
 
 
+def still_served(snapshot: Snapshot, forbid: Override) -> Candidate | None:
+    """A default that `forbid`, which is in the snapshot, bans in vain: lookups give it when they have no other.
+
+    Where the forbid leaves fields open, a default whose rules need them is not counted on to take its place.
+    """
+    spec, target, family = snapshot.ops[forbid.op], forbid.target, forbid.family
+    if not spec.tunes:
+        return None
+    bar, is_whole = bar_of(snapshot, spec, target, family, Values()), all(f.name in family for f in spec.fields)
+    for tokens in (size for size in _PROBES if size <= MAX_SIZE):
+        shape = {**family, "tokens": tokens}
+        defaults = list(spec.legal_defaults(shape, target))
+        is_last = defaults and all(map(bar, defaults)) and forbid.bans(defaults[0])
+        if is_last and not (is_whole and lookup(snapshot, spec, target, shape).match != "default"):
+            return defaults[0]
+    return None
+
+
 def _without_tokens(shape: Mapping[str, Value]) -> dict[str, Value]:
     return {name: value for name, value in shape.items() if name != "tokens"}
 

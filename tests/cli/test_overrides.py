@@ -161,6 +161,25 @@ def test_an_engines_own_kernel_gives_way_only_to_a_candidate_that_beat_it(db, se
     assert "last resort" in override("forbid", db, *FAMILY, "--variant", "plain", status=2)["error"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "still_served"),
+    [
+        ("--target cpu --variant torch", True),
+        ("--target cpu tokens=8 n=64 k=64", True),
+        ("--target gfx950 --variant torch", True),
+        ("--target gfx950 n=64 k=64 --variant torch", False),
+        ("--target gfx950 --variant matrix_unit", False),
+        ("--target cpu --variant torch --config upcast=true", False),
+    ],
+)
+def test_a_forbid_says_when_its_candidate_is_still_served(db, arguments, still_served):
+    said = run("forbid", "gemm", *arguments.split(), "--reason", "it hangs", "--db", db).stderr
+    assert ("is still served" in said) == still_served
+    (listed,) = run_json("forbid", "--list", "--db", db)["overrides"]
+    assert run_json("forbid", "--undo", listed["name"], "--db", db)["still_served"] is None
+    assert bool(override("forbid", db, "gemm", *arguments.split())["still_served"]) == still_served
+
+
 def test_aiters_files_follow_the_overrides(db, tmp_path):
     for rows in ([gemm_row(16, 1, us=2.0), gemm_row(32, 1), gemm_row(64, 3)], [gemm_row(16, 2, us=3.0)]):
         run("import", write(tmp_path / GEMM_FILE, GEMM_HEADER, *rows), "--db", db)
