@@ -136,7 +136,7 @@ def check_only_evidence_takes_a_layer(folder):
         (snapshot_for(other_release), "it is not tuned on cpu", True),
         (snapshot_for(workloads, target=parse_target("h100")), "it is not tuned on cpu", True),
         (snapshot_for(workloads, toolchain=Values(torch="2.1.0")), "its winner is stale", True),
-        (snapshot_for(workloads, lambda op: [(1, 2**20, False)]), "vLLM's kernel is as fast", False),
+        (snapshot_for(workloads, lambda op: [(1, 2**20, False)]), "vLLM's kernel keeps every", False),
     ]:
         with plugged_in(snapshot) as lines:
             found = census_of(model)

@@ -107,5 +107,7 @@ def _evidence(
         cause = f"its winner {refusal}" if refusal else f"it is not tuned on {choice.target}"
         return [], cause + (f" at {spans([(low, high)])} tokens" if won else ""), True
     if won:
-        return [], f"ours has not won at {spans([(low, high)])} tokens, and two layouts would not fit", False
-    return [], "vLLM's kernel is as fast at every tuned size", False
+        cause = f"ours has not won at {spans([(low, high)])} tokens, or an override rules it out there"
+        return [], f"{cause}, and two layouts would not fit", False
+    cause = "ours did not beat it by the margin, or an override rules ours out"
+    return [], f"vLLM's kernel keeps every tuned size: {cause}", False

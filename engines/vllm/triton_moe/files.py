@@ -129,7 +129,7 @@ def _table(
             own = choice.variant == "heuristic" and (holds or choice.match == "default")
             return loader.heuristic(shape) if own else loader.chosen(shape)
         if holds:
-            raise _Unwritable(f"vLLM's own config wins at tokens={tokens}. Export where vLLM is installed, to read it")
+            raise _Unwritable(f"vLLM's own config keeps tokens={tokens}. Export where vLLM is installed, to read it")
         return None
 
     steps = steps_of(config_at, {1, *edges, *_DOUBLINGS, *(loader.keys(family) if loader else ())})
