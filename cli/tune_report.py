@@ -11,7 +11,7 @@ import typer
 from kernelpick.cli.common import console, note, same_db, same_place, table
 from kernelpick.core.lookup.baselines import baseline_of, caveat_of
 from kernelpick.core.snapshot.channels import STABLE
-from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
+from kernelpick.core.snapshot.trial import OUT_OF_BUDGET, REHEARSED
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
@@ -41,8 +41,13 @@ def print_report(report: TuneReport, channel: str = STABLE, db: str | None = Non
     )
     for family in report.families:
         _print_family(family, several=", " in report.target)
-    if not report.snapshot:
+    outcomes = {size.outcome for family in report.families for size in family.sizes if size.variant}
+    if outcomes == {REHEARSED}:
+        print("\nthis rehearsal promoted nothing. For winners, tune on a GPU without TRITON_INTERPRET")
+    elif not report.snapshot:
         print(f"\nnot published: run `kernelpick snapshot publish{same_place(db, channel)}`")
+    elif not outcomes:
+        print(f"\nsnapshot {report.snapshot[:12]} is live in {channel}, with no winner from this run")
     elif channel != STABLE:
         promote = f"`kernelpick snapshot promote {channel}{same_db(db)}` takes it to {STABLE}"
         print(f"\nsnapshot {report.snapshot[:12]} is live in {channel}. {promote}")

@@ -28,6 +28,8 @@ OUT_OF_BUDGET = "the budget ended first"
 LEFT_ALONE = "left alone"
 # The `timing` of a rehearsal in Triton's interpreter, from which nothing is promoted.
 INTERPRETED = "interpreted"
+# The outcome of a size that had a winner in such a rehearsal.
+REHEARSED = "rehearsed in Triton's interpreter, and not promoted"
 Stage = Literal[
     "search",  # proposed for this size
     "extra",  # timed here as well, having been compiled for another size

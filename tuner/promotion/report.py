@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from kernelpick.core.snapshot.trial import LEFT_ALONE, OUT_OF_BUDGET, Trial
+from kernelpick.core.snapshot.trial import LEFT_ALONE, OUT_OF_BUDGET, REHEARSED, Trial
 from kernelpick.core.snapshot.winners import Winner
 from kernelpick.core.spec.checks import check_of
 
@@ -95,9 +95,6 @@ class TuneReport:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-
-REHEARSED = "rehearsed in Triton's interpreter, and not promoted"
 
 
 def family_result(bench: Bench, finals: Mapping[int, Final], winners: Sequence[Winner]) -> FamilyResult:
