@@ -78,7 +78,7 @@ def _command(kind: str, make: Callable[..., Override], summary: str) -> Callable
         if kept:
             note(
                 f"warning: {kept} is still served on {override.target.arch} for shapes that have no other winner or "
-                "default. To replace it there, give `kernelpick force` another variant or config"
+                "default. If the op has another legal candidate there, `kernelpick force` can serve that"
             )
         if as_json:
             outcome = {"undone": not is_new, "snapshot": digest}
