@@ -29,6 +29,7 @@ from kernelpick.cli.tune import seconds, tuning_progress
 from kernelpick.cli.tune_report import note_unfinished
 from kernelpick.core.errors import InputError, KernelpickError
 from kernelpick.core.snapshot.trial import OUT_OF_BUDGET
+from kernelpick.core.text import plural
 from kernelpick.engines.comparison import verdict
 from kernelpick.engines.launches import merging
 
@@ -154,7 +155,7 @@ def _tune(
         from kernelpick.tuner.executors.opening import open_fleet
         from kernelpick.tuner.workflows.tuning import run_campaign
 
-        note(f"tuning {len(work.layers) + len(work.launches)} families for up to {budget_s:g} s")
+        note(f"tuning {plural(len(work.layers) + len(work.launches), 'family', 'families')} for up to {budget_s:g} s")
         timeout_s = Campaign.model_fields["timeout"].default
         with open_store(database(db), channel) as store:
             if work.layers:

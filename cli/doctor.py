@@ -15,6 +15,7 @@ from kernelpick.cli import diagnosis
 from kernelpick.cli.common import Devices, Json, Modules, console, print_json, require, table, write_file
 from kernelpick.cli.progress import progress_bar
 from kernelpick.core.errors import InputError
+from kernelpick.core.text import plural
 from kernelpick.core.values import spell
 
 
@@ -97,7 +98,9 @@ def selftest(
                     f"at {spell(check['shape'])}: {check['detail']}"
                 )
         if loop:
-            print(f"AITER: tuned {loop['shape']}, and its own lookup picks our row at {loop['verified']} sizes")
+            print(
+                f"AITER: tuned {loop['shape']}, and its own lookup picks our row at {plural(loop['verified'], 'size')}"
+            )
             print("".join(f"problem: {problem}\n" for problem in loop["problems"]), end="")
         print(f"\n{'passed' if report['passed'] else 'FAILED'} on {report['target']}; the report is in {output}")
     if not report["passed"]:

@@ -31,6 +31,7 @@ from kernelpick.core.errors import InputError, unknown
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.lookup.choose import is_own
 from kernelpick.core.snapshot.document import shipped
+from kernelpick.core.text import plural
 from kernelpick.core.usage.coverage import Coverage, Miss, coverage
 from kernelpick.core.usage.remedies import Remedy, for_misses, for_stale
 from kernelpick.core.values import spell
@@ -95,7 +96,8 @@ def report(
     for result in results:
         _print_target(result, top, for_misses(result.missed_shapes, result.target, snapshot.ops, held_back), flags)
     for remedy, own in orphans.items():
-        print(f"\n{len(own)} winners are skipped. {_advice(remedy, flags)}", *own[:top], sep="\n  ")
+        count = plural(len(own), "winner is", "winners are")
+        print(f"\n{count} skipped. {_advice(remedy, flags)}", *own[:top], sep="\n  ")
 
 
 def _advice(remedy: Remedy, flags: str) -> str:
@@ -128,7 +130,8 @@ def _report_campaign(name: str | None, html: Path | None, markdown: bool, db: st
 
 
 def _print_target(result: Coverage, top: int, missed: Mapping[Remedy, Sequence[Miss]], flags: str) -> None:
-    print(f"\n{result.target}: {result.percent} of {result.lookups:,} lookups are covered; {result.hits:,} were hits")
+    hits = plural(result.hits, "was a hit", "were hits")
+    print(f"\n{result.target}: {result.percent} of {plural(result.lookups, 'lookup')} covered; {hits}")
     for remedy, misses in missed.items():
         print(f"missed shapes: {len(misses):,}. {_advice(remedy, flags)}")
         grid = table("calls>", "op", "shape", "why")

@@ -13,6 +13,7 @@ from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune import Budget, CampaignFile, read_campaign
 from kernelpick.core.errors import InputError
 from kernelpick.core.hardware.target import parse_target
+from kernelpick.core.text import plural
 from kernelpick.core.values import spell
 
 _SHOWN = 40
@@ -82,7 +83,7 @@ def screen(
             f"{count} {status}" for status, count in Counter(row["status"] for row in rows).most_common()
         )
         print(
-            f"\n{len(rows)} of {total} candidates compiled for {gpu.arch} by Triton {tools.triton}, "
+            f"\n{len(rows):,} of {plural(total, 'candidate')} compiled for {gpu.arch} by Triton {tools.triton}, "
             f"none run: {counts or 'none'}"
         )
     if len(rows) < sum(len(candidates) for _, candidates in work):

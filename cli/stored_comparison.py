@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelpick.core.endpoint import without_secrets
 from kernelpick.core.hardware.target import product_named
+from kernelpick.core.text import plural
 from kernelpick.engines.comparison.job import EngineJob
 from kernelpick.engines.comparison.verdict import Comparison
 from kernelpick.store.comparisons import MAX_LINE, MAX_LISTED
@@ -22,7 +23,7 @@ def content_of(model: str, job: EngineJob, result: Comparison) -> dict[str, Any]
     stock = result.sides["stock"]
     product = product_named(stock["device"])
     setup = [f"{job.tp} GPUs"] * (job.tp > 1) + ["random weights"] * job.random_weights
-    setup += [f"{job.layers} layers"] * bool(job.layers)
+    setup += [plural(job.layers, "layer")] if job.layers else []
     # Every lone config has one name, and its folder is named by its content.
     setup += [f"config {Path(job.model).name}"] * (job.model != model)
     setup += [f"{name}={value}" for name, value in sorted(_masked(job.options).items())]

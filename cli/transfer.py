@@ -32,6 +32,7 @@ from kernelpick.core.hardware.target import Target, parse_target
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.channels import parse_channel
 from kernelpick.core.spec.needs import is_installed
+from kernelpick.core.text import plural
 from kernelpick.resolver import sources
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ def export(
         # SGLang fails on a folder that has no MoE files.
         if kind is not Format.SGLANG or any(name.startswith("configs/") for name in files):
             notes.append(_USE[kind].format(output.absolute()))
-        details, what = {"files": sorted(files), "notes": notes}, f"{len(files)} file{'s' * (len(files) > 1)}"
+        details, what = {"files": sorted(files), "notes": notes}, plural(len(files), "file")
         if kind is Format.AITER:
             outcome = delivery.finish(rebuild)
             notes, problems = list(dict.fromkeys(notes + outcome.notes)), outcome.problems
@@ -254,7 +255,7 @@ def import_files(
     for remark in remarks(document):
         note(remark)
     if ops := sorted({reading.op for reading in found.readings if reading.rows}):
-        print(f"read {len(found.readings)} and declined {len(found.declined)} files, for {', '.join(ops)}")
+        print(f"read {len(found.readings)} and declined {plural(len(found.declined), 'file')}, for {', '.join(ops)}")
     print(", ".join(f"{document[outcome]} {outcome}" for outcome in OUTCOMES))
     inside = f" in {channel}" if channel else ""
     later = f"`kernelpick snapshot publish{same_place(db, channel)}` makes them live"

@@ -30,6 +30,7 @@ from kernelpick.cli.progress import progress_bar
 from kernelpick.cli.tune_report import exit_on_problems, print_report
 from kernelpick.core.errors import InputError
 from kernelpick.core.snapshot.channels import parse_channel
+from kernelpick.core.text import plural
 from kernelpick.core.usage.counts import MAX_TOKENS
 from kernelpick.core.usage.recordings import is_recording
 from kernelpick.core.values import spell
@@ -105,7 +106,7 @@ def tuning_progress(ray: str | None, until_stopped: bool = False) -> Iterator[An
 
         gc.freeze()  # Or each full collection, and the exit, would walk all that was imported.
         with progress_bar() as show:
-            yield lambda now: show(now.fraction, f"{now.family}: {now.trials} trials")
+            yield lambda now: show(now.fraction, f"{now.family}: {plural(now.trials, 'trial')}")
     except KeyboardInterrupt:
         note("interrupted. What was measured is saved; the same command resumes")
         raise typer.Exit(0 if until_stopped else 1) from None
@@ -244,7 +245,7 @@ def _print_round(result: Round, channel: str, db: str | None, as_json: bool, one
         print(f"Published the winners of an earlier run, as snapshot {result.published[:12]}.")
     else:
         for work in result.work:
-            calls = ", ".join(f"{tokens} ({count:,.0f} calls)" for tokens, count in work["calls"].items())
+            calls = ", ".join(f"{tokens} ({plural(round(count), 'call')})" for tokens, count in work["calls"].items())
             print(f"would tune {work['op']} {spell(work['family'])} on {work['target']} at tokens {calls}")
     print("" if result.work else "No reported miss is left to tune for this target.", flush=True)
 

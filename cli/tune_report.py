@@ -12,6 +12,7 @@ from kernelpick.cli.common import console, note, same_db, same_place, table
 from kernelpick.core.lookup.baselines import baseline_of, caveat_of
 from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.trial import OUT_OF_BUDGET, REHEARSED
+from kernelpick.core.text import noun, plural
 from kernelpick.core.values import spell
 
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ def note_unfinished(report: TuneReport | None) -> None:
     outcomes = [size.outcome for family in report.families for size in family.sizes] if report else []
     if left := outcomes.count(OUT_OF_BUDGET):
         note(
-            f"{left} of {len(outcomes)} sizes are not tuned: {OUT_OF_BUDGET}. Run the same command to go on; "
-            "slow sizes need a larger --budget"
+            f"{left:,} of {plural(len(outcomes), 'size')} {noun(left, 'is', 'are')} not tuned: {OUT_OF_BUDGET}. "
+            "Run the same command to go on; slow sizes need a larger --budget"
         )
 
 
@@ -61,7 +62,7 @@ def print_report(report: TuneReport, channel: str = STABLE, db: str | None = Non
 
 def _print_family(family: FamilyResult, several: bool) -> None:
     where = f" on {family.target}" if several else ""
-    print(f"\n{family.label}{where}: {family.compiled} compiled, {family.trials} new trials")
+    print(f"\n{family.label}{where}: {family.compiled} compiled, {plural(family.trials, 'new trial')}")
     left = [size.tokens for size in family.sizes if size.outcome == OUT_OF_BUDGET]
     baseline = baseline_of(family.op, asdict(family))
     grid = table("tokens>", "winner", "time us>", f"vs {baseline.name}>" if baseline.counts else "", "of floor>", "")

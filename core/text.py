@@ -1,4 +1,4 @@
-"""Text as people save it, and as a terminal may be sent it."""
+"""Text as people save it and read it, and as a terminal may be sent it."""
 
 from __future__ import annotations
 
@@ -22,6 +22,19 @@ def decode(data: bytes, origin: object, max_bytes: int) -> str:
             f"{origin} holds zero bytes, so it is no text, or is UTF-16 without a byte-order mark. Save it as UTF-8"
         )
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def plural(number: int, one: str, many: str = "") -> str:
+    """A number with the words that agree with it.
+
+    >>> plural(1, "trial"), plural(1200, "trial"), plural(0, "family is", "families are")
+    ('1 trial', '1,200 trials', '0 families are')
+    """
+    return f"{number:,} {noun(number, one, many)}"
+
+
+def noun(number: int, one: str, many: str = "") -> str:
+    return one if number == 1 else many or one + "s"
 
 
 def printable(text: str) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.text import decode
+from kernelpick.core.text import decode, plural
 from kernelpick.engines.aiter.logs import is_log
 from kernelpick.engines.aiter.plan import plan_aiter
 from kernelpick.engines.aiter.plan_log import plan_log
@@ -166,12 +166,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _account(tally: RowCounts) -> list[str]:
     counts = tally.to_dict()
     outcomes = ", ".join(f"{counts[name]} {name}" for name in ("planned", "duplicate", "skipped", "rejected"))
-    report = [f"{tally.path} ({tally.format}): {counts['rows']} rows, {outcomes}"]
+    report = [f"{tally.path} ({tally.format}): {plural(counts['rows'], 'row')}, {outcomes}"]
     for (outcome, reason), lines in list(tally.left_out.items())[:_MAX_REASONS]:
         more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
         report.append(
             f"{outcome} line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:_MAX_LINES]))}{more}: {reason}"
         )
     if len(tally.left_out) > _MAX_REASONS:
-        report.append(f"and {len(tally.left_out) - _MAX_REASONS} more reasons; --json lists them")
+        report.append(f"and {plural(len(tally.left_out) - _MAX_REASONS, 'more reason')}; --json lists them")
     return report

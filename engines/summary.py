@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelpick.core.snapshot.imported.rows import OUTCOMES
+from kernelpick.core.text import plural
 from kernelpick.engines.survey import Survey
 from kernelpick.store.transfer import ImportReport
 
@@ -37,7 +38,7 @@ def remarks(document: Mapping[str, Any]) -> Iterator[str]:
     for file in document["files"]:
         for note in file["notes"]:
             noted[note].append(file["path"])
-    yield from (f"note: {_and_more(paths, 'files')}: {note}" for note, paths in noted.items())
+    yield from (f"note: {_and_more(paths, 'file')}: {note}" for note, paths in noted.items())
     for file in document["files"]:
         if conflicts := file["conflicts"]:
             yield f"conflict: {conflicts[0]}" + (
@@ -47,13 +48,13 @@ def remarks(document: Mapping[str, Any]) -> Iterator[str]:
         for rejection in file["rejections"]:
             places[rejection["reason"]].append(rejection["place"])
         for reason, where in list(places.items())[:_SHOWN]:
-            yield f"rejected: {file['path']}, {_and_more(where, 'rows')}: {reason}"
+            yield f"rejected: {file['path']}, {_and_more(where, 'row')}: {reason}"
         if len(places) > _SHOWN:
-            yield f"rejected: {file['path']} has {len(places) - _SHOWN} more reasons; --json lists them all"
+            yield f"rejected: {file['path']} has {plural(len(places) - _SHOWN, 'more reason')}; --json lists them all"
     yield from (f"declined: {each['reason']}" for each in document["declined"])
     if document["ignored"]:
-        yield f"ignored: {document['ignored']} files that are not named .csv, .tsv or .json"
+        yield f"ignored: {plural(document['ignored'], 'file that is', 'files that are')} not named .csv, .tsv or .json"
 
 
 def _and_more(items: list[str], kind: str) -> str:
-    return items[0] + (f" and {len(items) - 1} more {kind}" if items[1:] else "")
+    return items[0] + (f" and {plural(len(items) - 1, 'more ' + kind)}" if items[1:] else "")

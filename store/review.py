@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from kernelpick.core.errors import KernelpickError
 from kernelpick.core.lookup.diff import Diff, describe, diff
 from kernelpick.core.snapshot.document import Snapshot, shipped
+from kernelpick.core.text import plural
 from kernelpick.store import documents, records, standing, tables
 from kernelpick.store.documents import Composition, Manifest, Shelf
 from kernelpick.store.members import IMPORTS, PROMOTIONS, Member
@@ -118,6 +119,6 @@ def origins(connection: sa.Connection, changed: Sequence[Member], but: Collectio
     }
     families = Counter((id_, name, target) for name, id_, target, _ in found)
     return [
-        f"campaign {name} (run {id_} on {target}, {count:,} {'family' if count == 1 else 'families'})"
+        f"campaign {name} (run {id_} on {target}, {plural(count, 'family', 'families')})"
         for (id_, name, target), count in sorted(families.items())
     ] + sorted({f"an import of {each['op']}" for each in changed if each["kind"] == IMPORTS})

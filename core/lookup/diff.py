@@ -16,6 +16,7 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.trial import Trial
 from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.spec.op import OpSpec
+from kernelpick.core.text import plural
 from kernelpick.core.values import Candidate, Values, content_hash, spell
 
 # A rule such as `tokens % 16 == 0` changes the default at every step, and a list of those would help nobody.
@@ -121,7 +122,10 @@ def diff(
     # An import brings thousands of ranges. A family that only one side has is counted, not listed.
     one_sided = {s for s in before.keys() ^ after.keys() if s.op in imported}
     counts = Counter((s.op, "gains" if s in after else "loses") for s in one_sided)
-    notes += (f"op {op} {verb} the entries of {count} families" for (op, verb), count in sorted(counts.items()))
+    notes += (
+        f"op {op} {verb} the entries of {plural(count, 'family', 'families')}"
+        for (op, verb), count in sorted(counts.items())
+    )
     changed = sorted(
         {s for s in before.keys() | after.keys() if before.get(s) != after.get(s)} - one_sided, key=describe
     )

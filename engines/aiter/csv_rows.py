@@ -11,6 +11,7 @@ from kernelpick.core.hardware.target import MAX_UNITS, Target, parse_target
 from kernelpick.core.snapshot.imported.rows import CELL, NAME, ImportedRow, version_key
 from kernelpick.core.snapshot.imported.rules import never_picked
 from kernelpick.core.spec.imported import OPS
+from kernelpick.core.text import plural
 from kernelpick.core.values import Value, Values
 from kernelpick.engines.aiter import cells
 from kernelpick.engines.aiter.tables import COLUMNS, DETAILS, TIMES, decline_by_name, layout_of
@@ -132,7 +133,7 @@ class _Reader:
             if keys.index("us") < keys.index(flags[0]) and not self._has_slid(moved[self._last]):
                 self.reading.note(f"rows that are one cell short after the time are taken to lack {flags[-1]}")
                 return moved
-        raise InputError(f"it has {self._width - row.missing} cells for {self._width} columns")
+        raise InputError(f"it has {plural(self._width - row.missing, 'cell')} for {self._width} columns")
 
     def _read_family(self, *spelt: str | None) -> Values:
         return Values(

@@ -10,6 +10,7 @@ from pathlib import Path
 from kernelpick.core.errors import InputError, KernelpickError
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.text import plural
 from kernelpick.engines.aiter import installed, merging
 from kernelpick.engines.aiter.export import row_files
 from kernelpick.engines.aiter.placement import Placed, promotions
@@ -52,7 +53,7 @@ class Delivery:
         outcome.notes += (f"{name}={path}" for name, path in self._variables.items())
         if others := sorted(self.files.keys() - {merging.SETTINGS, *merging.tables_in(self.files).values()}):
             outcome.notes.append(
-                f"AITER has no variable for {len(others)} files, such as {others[0]}; copy them into it"
+                f"AITER has no variable for {plural(len(others), 'file')}, such as {others[0]}; copy them into it"
             )
         if not self._variables:
             return outcome
@@ -80,9 +81,10 @@ class Delivery:
         outcome.verified, outcome.rebuild = found.picked, list(found.unbuilt)
         outcome.problems += found.wrong
         if tuned:
-            outcome.notes.append(f"AITER on {found.device} picks our row at {found.picked} tuned sizes")
+            outcome.notes.append(f"AITER on {found.device} picks our row at {plural(found.picked, 'tuned size')}")
         if elsewhere := len(tuned) - found.picked - len(found.wrong):
-            outcome.notes.append(f"{elsewhere} tuned sizes are for other GPUs, and are not verified")
+            sizes = plural(elsewhere, "tuned size is for another GPU", "tuned sizes are for other GPUs")
+            outcome.notes.append(f"{sizes}, and not verified")
         if outcome.rebuild and rebuild:
             outcome.problems.append(f"after the rebuild, {', '.join(outcome.rebuild)} still lack rows")
         elif outcome.rebuild:

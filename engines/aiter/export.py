@@ -13,6 +13,7 @@ from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.imported.compose import first_activation
 from kernelpick.core.snapshot.imported.rows import ImportedRow, by_slot, standing
 from kernelpick.core.spec.imported import OPS
+from kernelpick.core.text import plural
 from kernelpick.engines.aiter import triton_configs as aiter_triton
 from kernelpick.engines.aiter.placement import INCUMBENT, MEASURED, SUFFIX, place, promotions, release_in
 from kernelpick.engines.aiter.tables import LAYOUTS, TableLayout
@@ -49,8 +50,8 @@ def cautions(rows: Iterable[ImportedRow], target: Target | None) -> Iterator[str
             present = (layout.age(layout.columns),)
             if older := sum(row.stack < present for row in own):
                 yield (
-                    f"{older} of the {len(own)} rows of {layout.file}.csv are from an older AITER's layout, "
-                    "and may name kernels that a later one lacks"
+                    f"{layout.file}.csv has {plural(older, 'row')}, of {len(own):,} in all, from an older AITER's "
+                    "layout, which may name kernels that a later one lacks"
                 )
 
 

@@ -11,6 +11,7 @@ from kernelpick.core.hardware.target import Target
 from kernelpick.core.lookup.answers import serves
 from kernelpick.core.snapshot.imported.rows import ImportedRow, by_slot, standing
 from kernelpick.core.snapshot.winners import Promotion
+from kernelpick.core.text import plural
 from kernelpick.engines.aiter import csv_rows, installed
 from kernelpick.engines.aiter.placement import SUFFIX, Placed, place, row_of
 from kernelpick.engines.aiter.tables import LAYOUTS
@@ -80,7 +81,8 @@ def merge(
             reading = csv_rows.read(named, read_text(path, _MAX_BYTES), None)
             theirs += (row for row in reading.rows if not target or serves(row.target, target))
             if lost := [(where, why) for where, why in reading.rejected if "never picked" not in why]:
-                notes.append(f"{len(lost)} rows of {path} are left out, as in {': '.join(lost[0])}")
+                count = plural(len(lost), "row is", "rows are")
+                notes.append(f"{path}: {count} left out, as in {': '.join(lost[0])}")
     known = {slot: standing(rivals) for slot, rivals in by_slot(theirs).items()}
     # A generation marks the rows that AITER was not built with.
     new = (row for row in imported if row.slot not in known or known[row.slot].entries != row.entries)

@@ -10,6 +10,7 @@ from kernelpick.core.files import write_whole
 from kernelpick.core.hardware.toolchain import differences
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.text import plural
 from kernelpick.core.values import content_hash
 from kernelpick.engines.aiter import installed, merging
 from kernelpick.engines.aiter.export import row_files
@@ -47,4 +48,5 @@ def provide_tables(snapshot: Snapshot, log: logging.Logger) -> None:
     for name, text in files.items():
         write_whole(folder / name, text.encode())
     os.environ.update(merging.variables_for(files, folder))
-    log.info("kernelpick: snapshot %s gives AITER %d rows, in %s", snapshot.digest[:12], len(placed.ours), folder)
+    rows = plural(len(placed.ours), "row")
+    log.info("kernelpick: snapshot %s gives AITER %s, in %s", snapshot.digest[:12], rows, folder)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from kernelpick.core.hardware.target import Target
 from kernelpick.core.lookup.answers import serves
 from kernelpick.core.snapshot.imported.rows import ImportedRow, best, by_slot
+from kernelpick.core.text import plural
 from kernelpick.engines.aiter.tables import LAYOUTS
 
 
@@ -18,4 +19,4 @@ def versions(rows: Iterable[ImportedRow], target: Target | None) -> Iterator[str
             labels[LAYOUTS[row.op].file][row.label] += 1
     for file, counts in sorted(labels.items()):
         for label in sorted(filter(None, counts)):
-            yield f"{file}.csv has {counts[label]} of its {counts.total()} imported rows from {label}"
+            yield f"{file}.csv has {counts[label]:,} of its {plural(counts.total(), 'imported row')} from {label}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kernelpick.core.text import plural
 from kernelpick.engines.comparison.job import EngineJob
 from kernelpick.engines.comparison.verdict import CaseResult, Comparison
 
@@ -15,7 +16,7 @@ _BAR_PER_SPEEDUP, _LONGEST_BAR = 40, 24
 def render(job: EngineJob, result: Comparison, title: str, other: str = "tuned") -> str:
     stock = result.sides["stock"]
     facts = [f"{job.engine} {stock['version']}", f"{job.tp} x {stock['device']}"]
-    facts += ["random weights"] * job.random_weights + [f"{job.layers} layers"] * bool(job.layers)
+    facts += ["random weights"] * job.random_weights + ([plural(job.layers, "layer")] if job.layers else [])
     facts += [f"{name}={value}" for name, value in job.options.items()]
     times = _table(("ms a step", "stock>", f"{other}>", "speed-up>", ""), [_row(case) for case in result.cases])
     logprobs = _table(

@@ -15,6 +15,7 @@ from kernelpick.core.snapshot.channels import STABLE
 from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.spec.checks import check_of
 from kernelpick.core.spec.fields import MAX_SIZE
+from kernelpick.core.text import noun, plural
 from kernelpick.core.values import canonical_json, spell
 
 # That of the page which is being made. Its links keep to it.
@@ -54,10 +55,6 @@ def microseconds(value: float | None) -> str:
     return "" if not value else f"{value:,.2f}" if value < 100 else f"{value:,.0f}"
 
 
-def count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
-
-
 def markdown(text: object) -> str:
     """As plain text in one cell of a table."""
     return _MARKDOWN.sub(r"\\\g<0>", " ".join(str(text).split()))
@@ -70,8 +67,8 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(link=link, family_link=family_link, which_link=which_link, span=span, count=count)
-_templates.globals.update(caveat_of=caveat_of, check_of=check_of, command=command)
+_templates.globals.update(link=link, family_link=family_link, which_link=which_link, span=span, count=plural)
+_templates.globals.update(caveat_of=caveat_of, check_of=check_of, command=command, noun=noun)
 _templates.filters.update(spell=spell, us=microseconds, markdown=markdown, n="{:,}".format)
 _templates.filters["times"] = lambda ratio: f"{ratio:.2f}x" if ratio else ""
 _templates.filters["percent"] = lambda share: "" if share is None else f"{share:.0%}"

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from kernelpick.core.snapshot import trial
 from kernelpick.core.snapshot.winners import Subject
-from kernelpick.service.dashboard.rendering import count
+from kernelpick.core.text import plural
 from kernelpick.store.progress import FamilyProgress, Progress
 
 OUT_OF_BUDGET = "out of budget"
@@ -116,7 +116,7 @@ def _cause(word: str, lines: Sequence[Line], budget_s: float, is_spent: bool) ->
         "tuned at only some sizes": sum(len(line.missing) < line.sizes for line in short),
     }
     parts = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)
-    left = f" Of {count(len(lines), 'family', 'families')}: {parts}." if short else ""
+    left = f" Of {plural(len(lines), 'family', 'families')}: {parts}." if short else ""
     if word == OUT_OF_BUDGET:
         return f"The budget of {budget_s:,g} s ran out.{left} Run it again with a larger --budget; it resumes."
     if word == "interrupted":

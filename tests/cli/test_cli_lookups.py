@@ -136,4 +136,13 @@ def test_a_tune_names_what_differs_between_ranges_and_what_is_left(db, capsys):
     exit_on_problems(report)
     printed, said = capsys.readouterr()
     assert "\n  16          tiled tile=16\n" in printed and "tokens 9999: the budget" in printed
-    assert "1 of 3 sizes are not tuned" in said
+    assert "1 of 3 sizes is not tuned" in said
+
+
+def test_a_tune_without_a_winner_offers_engines_nothing(db, capsys):
+    report = Device(tiled_op(a=[5])).tune(db, [16])
+    family = replace(report.families[0], sizes=[SizeResult(16, "every candidate failed")], trials=1)
+    print_report(replace(report, families=[family], snapshot="0" * 64))
+    printed = capsys.readouterr().out
+    assert "1 new trial\n" in printed
+    assert "no winner from this run" in printed and "Engines get it" not in printed

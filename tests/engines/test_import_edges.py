@@ -130,7 +130,7 @@ def test_export_follows_an_import_that_changes_no_answer_and_says_which_rows_are
     write(tmp_path / "new" / GEMM_FILE, GEMM_HEADER, gemm_row(16))
     write(tmp_path / "new" / "gfx950/triton/gemm/gemm_a16w16/DEFAULT.json", tiles("any"))
     digest = run_json("import", tmp_path / "old")["snapshot"]
-    assert f"1 of the 1 rows of {GEMM_FILE} are from an older" in export()["notes"][0]
+    assert f"{GEMM_FILE} has 1 row, of 1 in all, from an older" in export()["notes"][0]
     assert run_json("import", tmp_path / "new")["snapshot"] == digest
     after = export()
     assert after["files"][1] == "triton/gfx950/triton/gemm/gemm_a16w16/DEFAULT.json"

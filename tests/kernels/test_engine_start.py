@@ -92,4 +92,4 @@ def test_the_start_logs_one_line(mock, caplog):
     for tokens in (3, 20):
         kernels.gemm(X[:tokens], WEIGHT)
     digest = mock.snapshot.digest[:12]
-    assert caplog.messages == [f"kernelpick: snapshot {digest} on cpu has winners for 1 family in 1 of 1 ops"]
+    assert caplog.messages == [f"kernelpick: snapshot {digest} on cpu has winners for 1 family in 1 of 1 op"]

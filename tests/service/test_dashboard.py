@@ -260,7 +260,7 @@ def test_a_family_that_is_stale_for_an_engine_says_so_everywhere(page, tuned):
 
 def test_a_target_lists_the_families_that_its_card_counts(page, tuned):
     page.goto(tuned[1])
-    assert "1 families measured 1 families imported" in text(page)
+    assert "1 family measured 1 family imported" in text(page)
     page.click("text=its families")
     assert page.locator("td a").count() == 2
 

@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, Field
 from kernelpick.core import validation
 from kernelpick.core.errors import InputError, show
 from kernelpick.core.spec.fields import MAX_SIZE
+from kernelpick.core.text import plural
 from kernelpick.tuner.campaign.limits import MAX_BYTES, MAX_NAME
 from kernelpick.tuner.campaign.limits import MAX_SIZES as MAX_SIZES
 from kernelpick.tuner.campaign.limits import MAX_WORKLOADS as MAX_WORKLOADS
@@ -77,7 +78,8 @@ class Workload(_Model):
     @pydantic.model_validator(mode="after")
     def _weights_match(self) -> Self:
         if len(self.weight) not in (1, len(self.tokens)):
-            raise InputError(f"{len(self.weight)} weights for {len(self.tokens)} token counts; give one, or one each")
+            sizes = plural(len(self.tokens), "token count")
+            raise InputError(f"{len(self.weight)} weights for {sizes}; give one, or one each")
         return self
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import Subject, Winner
+from kernelpick.core.text import plural
 from kernelpick.core.values import spell
 from kernelpick.store import Store
 from kernelpick.tuner.campaign.definition import Campaign
@@ -89,8 +90,8 @@ class Schedule:
         if unfinished := len(self._plans) - len(self.results):
             raise WorkerLost(
                 f"no worker is left for {self.machine.target.name} ({spell(self.machine.toolchain)}), with "
-                f"{unfinished} of {len(self._plans)} families to go; the last was {self._last_loss}. "
-                "What was measured is saved; the same command resumes"
+                f"{unfinished} of {plural(len(self._plans), 'family', 'families')} to go; "
+                f"the last was {self._last_loss}. What was measured is saved; the same command resumes"
             )
 
     def end(self, status: str) -> None:

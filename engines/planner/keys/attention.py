@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.text import plural
 from kernelpick.engines.planner.blocks import attention as blocks
 from kernelpick.engines.planner.config import Config
 from kernelpick.engines.planner.keys.layers import ALONE, FULL, LINEAR, SLIDING, VALUE_HEADS, by_kind
@@ -32,7 +33,7 @@ def read_attention(rank: Rank, kinds: Sequence[str]) -> None:
                 if (per_head := config.flag("use_head_wise_attn_gate")) or config.flag("attn_gate_projection"):
                     blocks.output_gate(rank, alike, sizes.heads, sizes.value_dim, bool(per_head))
         elif kind not in ALONE:
-            part = f"the {len(layers)} layers of type {show(kind)}"
+            part = f"the {plural(len(layers), 'layer')} of type {show(kind)}"
             rank.unaccounted(part, "no key that plan knows gives their sizes")
 
 
@@ -52,7 +53,7 @@ def _grouped(rank: Rank, kind: str, layer: int, layers: int) -> blocks.Grouped:
         head_dim, value_dim = own.size("head_dim") or head_dim, own.size("v_head_dim") or value_dim
     if not kv_heads:
         kv_heads = 1 if config.flag("multi_query") else heads
-        rank.draft.assume(f"attention has {kv_heads} KV heads; num_key_value_heads would say")
+        rank.draft.assume(f"attention has {plural(kv_heads, 'KV head')}; num_key_value_heads would say")
     if layer >= layers - config.size("num_kv_shared_layers"):
         kv_heads = 0
     is_gated = config.flag("attn_output_gate")

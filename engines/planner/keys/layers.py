@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from kernelpick.core.errors import InputError, show
+from kernelpick.core.text import plural
 from kernelpick.engines.planner.config import Config
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -50,7 +51,7 @@ def layer_kinds(config: Config, layers: int) -> list[str]:
 
 def _all(name: str, kinds: list[str], layers: int) -> list[str]:
     if len(kinds) < layers:
-        raise InputError(f"{name} lists {len(kinds)} layers of {layers}; list them all")
+        raise InputError(f"{name} lists {plural(len(kinds), 'layer')} of {layers}; list them all")
     return kinds[:layers]
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kernelpick.core.settings import Settings
 from kernelpick.core.snapshot.document import Snapshot
+from kernelpick.core.text import plural
 from kernelpick.core.values import Values, content_hash
 from kernelpick.engines.vllm.config_files import snapshot_files
 from kernelpick.engines.vllm.triton_moe.fields import NAME
@@ -35,7 +36,8 @@ def provide_files(get_snapshot: Callable[[], Snapshot], log: logging.Logger) -> 
     files = snapshot_files(snapshot, None) | tuned
     links = {entry.name: entry for entry in theirs.iterdir()} if theirs and theirs.is_dir() else {}
     if shadowed := sorted(files.keys() & links.keys()):
-        log.info("kernelpick: %d files in %s are used in place of ours, such as %s", len(shadowed), theirs, shadowed[0])
+        count = plural(len(shadowed), "file is", "files are")
+        log.info("kernelpick: %s used from %s in place of ours, such as %s", count, theirs, shadowed[0])
     if not (files := {name: text for name, text in files.items() if name not in links}):
         log.info("kernelpick: snapshot %s has no files to add for vLLM", snapshot.digest[:12])
         return
@@ -44,7 +46,8 @@ def provide_files(get_snapshot: Callable[[], Snapshot], log: logging.Logger) -> 
     except OSError:
         folder = _new_folder(None, files, links)
     os.environ[VARIABLE] = str(folder)
-    log.info("kernelpick: snapshot %s gives vLLM %d MoE files, in %s", snapshot.digest[:12], len(files), folder)
+    count = plural(len(files), "MoE file")
+    log.info("kernelpick: snapshot %s gives vLLM %s, in %s", snapshot.digest[:12], count, folder)
 
 
 def _current_files(snapshot: Snapshot) -> tuple[dict[str, str], list[str]]:
