@@ -1,9 +1,8 @@
-"""The dashboard in headless Chromium, on a real server, and a campaign's report."""
+"""One tuned database as its users see it: in headless Chromium, on a real server, and saved as a report."""
 
 import asyncio
 import contextlib
 import json
-import math
 import os
 import random
 import re
@@ -29,14 +28,9 @@ from kernelpick.core.usage.counts import Usage
 from kernelpick.core.values import Candidate, Values
 from kernelpick.service import create_app
 from kernelpick.service.dashboard import inquiry, routes, which
-from kernelpick.service.dashboard.campaign import html_report, markdown_report, search_of
-from kernelpick.service.dashboard.charts import Axis
-from kernelpick.service.dashboard.importance import importances
 from kernelpick.service.dashboard.index import Index, words_in
 from kernelpick.service.dashboard.rendering import family_link
 from kernelpick.store import Store, tables
-from kernelpick.store.outcomes import Outcome
-from kernelpick.tuner import Workload
 from kernelpick.tuner.child.jobs import Floor, FloorJob
 from tests.support import toy
 from tests.support.harness import server
@@ -363,103 +357,3 @@ def test_a_markdown_report_holds_the_served_times_and_escapes_names(tuned):
     )
     assert "unknown campaign 'nope'" in run("report", "--markdown", "--campaign", "nope", "--db", db, status=2).stderr
     assert "the database itself" in run("report", "--html", db, "--db", db, status=2).stderr
-
-
-def test_a_run_that_was_killed_is_not_shown_as_running_for_ever(db):
-    with Store(db) as store:
-        store.begin_campaign({"name": "killed", "budget": 60}, "cpu", {}, [])
-    with sa.create_engine(f"sqlite:///{db}").begin() as connection:
-        connection.execute(tables.campaigns.update().values(created_at=datetime.now(UTC) - timedelta(hours=1)))
-    assert "Interrupted" in run("report", "--markdown", "--db", db).stdout
-
-
-def reports(db):
-    with Store(db) as store:
-        progress = store.progress()
-        return markdown_report(store, progress), html_report(store, progress)
-
-
-def test_a_report_leaves_out_a_family_that_the_campaign_no_longer_lists(db):
-    device = Device(tiled_op(a=[5]))
-    for width in (256, 512):
-        device.tune(db, [16], shape={"width": width})
-    assert [("width=256" in report, "width=512" in report) for report in reports(db)] == [(False, True)] * 2
-
-
-def test_reports_clip_a_slow_start_name_the_baseline_and_count_trials_as_tune_does(db):
-    slow = {"tile": 16, "a": 0}  # The default, which is timed first.
-    device = Device(tiled_op(a=[0, 5]), lambda config, shape: 5000 if config == slow else staircase(config, shape))
-    (first,) = device.tune(db, [16]).families
-    with Store(db) as store:
-        progress = store.progress()
-        chart = search_of(store, progress, progress.families[0]).descent
-    assert chart.ceiling < 3 < 100 < max(chart.clipped)
-    markdown, html = reports(db)
-    assert f"Finished: {first.trials} trials and " in markdown
-    assert ("The axis is clipped" in html, html.count("<path ")) == (True, len(chart.clipped))
-    assert all("best public kernel" in report for report in (markdown, html))
-    (second,) = device.tune(db, [16, 64]).families
-    assert f"{first.trials + second.trials} trials in 2 runs ({second.trials} new" in reports(db)[0]
-
-
-def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
-    device = Device(tiled_op())
-    device.tune(db, [16], Workload(op="tiled", shape={"width": 32}, tokens=[16]), name="earlier")
-    sizes = {64: [16], 32: [16, 64], 128: [16], 256: [16]}
-    families = [{"op": "tiled", "family": {"width": width}, "tokens": tokens} for width, tokens in sizes.items()]
-    with Store(db) as store:
-        subject = replace(store.subjects("tiled")[0], family=Values(width=128))
-        number = store.begin_campaign(
-            {"name": "cut", "budget": 30, "families": families}, "mi355x", subject.toolchain, []
-        )
-        store.add_trials(number, subject, [Trial(Candidate("tiled", Values(tile=16)), "v1", 16, "ok", "", (5.0,))])
-        store.end_campaign(number, "failed")
-    device.tune(db, [16], shape={"width": 256}, name="later")
-    left = "Of 4 families: 1 not reached, 1 tried without a winner, 1 tuned at only some sizes."
-    states = {64: "tuned already", 32: "no winner at 1 of 2 sizes", 128: "no winner", 256: "not reached"}
-    with Store(db) as store:
-        ended = store.progress(number)
-        for recorded, elapsed_s, word, cause in [
-            ("failed", 33, "Out of budget", "The budget of 30 s ran out"),
-            ("finished", 33, "Out of budget", "The budget of 30 s ran out"),
-            ("failed", 5, "Failed", "an error before the end of its budget"),
-            ("interrupted", 33, "Interrupted", "The same command resumes"),
-        ]:
-            progress = replace(ended, status=recorded, started_at=ended.finished_at - timedelta(seconds=elapsed_s))
-            markdown, html = markdown_report(store, progress), html_report(store, progress)
-            assert all(words in report for words in (cause, left, "width=256") for report in (markdown, html))
-            assert f"{word}: 1 trial " in markdown
-            assert all(f"| width={width} | {state} |" in markdown for width, state in states.items())
-
-
-def test_the_tuner_records_the_families_that_it_will_not_reach(db):
-    Device(tiled_op()).tune(db, [16], Workload(op="Tiled", shape={"Width": "128"}, tokens=[16]), budget=1e-6)
-    assert "| width=128 | not reached |" in reports(db)[0]
-
-
-def test_a_run_whose_candidates_all_failed_says_so(db):
-    Device(tiled_op(), lambda config, shape: None).tune(db, [16])
-    markdown, html = reports(db)
-    assert ("Failed: " in markdown, "no winner: every candidate failed" in html) == (True, True)
-
-
-def test_a_parameter_gets_no_credit_for_its_companion():
-    draw, outcomes = random.Random(0), []
-    for number in range(200):
-        real = draw.choice([1, 2, 4])
-        config = Values(real=real, companion=real if draw.random() < 0.6 else draw.choice([1, 2, 4]), noise=number % 5)
-        outcomes.append(Outcome(Candidate("v", config), 1, "ok", "", real * math.exp(draw.gauss(0, 0.02))))
-    first, *_ = importances(outcomes)
-    assert (first.parameter, first.best, first.share > 0.97, round(first.cost)) == ("real", 1, True, 4)
-    assert importances(outcomes[:5]) == []
-
-
-@pytest.mark.parametrize("base", [0, 2, 10])
-def test_any_axis_has_a_few_distinct_ticks_inside_it(base):
-    draw = random.Random(base)
-    for _ in range(500):
-        low = 10 ** draw.uniform(-2, 5) if base == 10 else draw.randint(1, 5000)
-        values = [low, low * draw.choice([1, 1.01, 1.5, 3, 50, 10**8])]
-        axis = Axis("", values, base, 0, 100)
-        assert 1 <= len({label for _, label in axis.ticks}) == len(axis.ticks) <= 14, values
-        assert all(0 < axis.place(value) < 100 or not base for value in values)

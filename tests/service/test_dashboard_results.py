@@ -3,17 +3,21 @@
 
 import json
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 import pytest
+import sqlalchemy as sa
 
 from kernelpick.core.lookup import baselines
 from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.snapshot.trial import INTERPRETED, Trial
 from kernelpick.core.spec.checks import AGAINST_STOCK, STOCK
 from kernelpick.core.spec.op import Default, VariantSpec
-from kernelpick.core.values import Values
+from kernelpick.core.values import Candidate, Values
+from kernelpick.service.dashboard.campaign import html_report, markdown_report, search_of
 from kernelpick.service.dashboard.rendering import family_link
-from kernelpick.store import Store
+from kernelpick.store import Store, tables
+from kernelpick.tuner import Workload
 from scripts import ship
 from tests.support import toy
 from tests.support.in_process import run
@@ -170,3 +174,81 @@ def test_shipping_keeps_the_baseline_and_floor_and_a_page_without_them_says_so(d
     assert "vs vllm of floor" in linear and "77.00x 50%" in linear and "88.00x" not in linear
     assert "50%" in stage and "77.00x" not in stage and "nobody runs" in stage
     assert "timed against the engine's own kernel: vllm.mxfp4_experts" in stage
+
+
+def test_a_run_that_was_killed_is_not_shown_as_running_for_ever(db):
+    with Store(db) as store:
+        store.begin_campaign({"name": "killed", "budget": 60}, "cpu", {}, [])
+    with sa.create_engine(f"sqlite:///{db}").begin() as connection:
+        connection.execute(tables.campaigns.update().values(created_at=datetime.now(UTC) - timedelta(hours=1)))
+    assert "Interrupted" in run("report", "--markdown", "--db", db).stdout
+
+
+def reports(db):
+    with Store(db) as store:
+        progress = store.progress()
+        return markdown_report(store, progress), html_report(store, progress)
+
+
+def test_a_report_leaves_out_a_family_that_the_campaign_no_longer_lists(db):
+    device = Device(tiled_op(a=[5]))
+    for width in (256, 512):
+        device.tune(db, [16], shape={"width": width})
+    assert [("width=256" in report, "width=512" in report) for report in reports(db)] == [(False, True)] * 2
+
+
+def test_reports_clip_a_slow_start_name_the_baseline_and_count_trials_as_tune_does(db):
+    slow = {"tile": 16, "a": 0}  # The default, which is timed first.
+    device = Device(tiled_op(a=[0, 5]), lambda config, shape: 5000 if config == slow else staircase(config, shape))
+    (first,) = device.tune(db, [16]).families
+    with Store(db) as store:
+        progress = store.progress()
+        chart = search_of(store, progress, progress.families[0]).descent
+    assert chart.ceiling < 3 < 100 < max(chart.clipped)
+    markdown, html = reports(db)
+    assert f"Finished: {first.trials} trials and " in markdown
+    assert ("The axis is clipped" in html, html.count("<path ")) == (True, len(chart.clipped))
+    assert all("best public kernel" in report for report in (markdown, html))
+    (second,) = device.tune(db, [16, 64]).families
+    assert f"{first.trials + second.trials} trials in 2 runs ({second.trials} new" in reports(db)[0]
+
+
+def test_a_run_that_ended_early_gives_the_cause_and_what_is_left(db):
+    device = Device(tiled_op())
+    device.tune(db, [16], Workload(op="tiled", shape={"width": 32}, tokens=[16]), name="earlier")
+    sizes = {64: [16], 32: [16, 64], 128: [16], 256: [16]}
+    families = [{"op": "tiled", "family": {"width": width}, "tokens": tokens} for width, tokens in sizes.items()]
+    with Store(db) as store:
+        subject = replace(store.subjects("tiled")[0], family=Values(width=128))
+        number = store.begin_campaign(
+            {"name": "cut", "budget": 30, "families": families}, "mi355x", subject.toolchain, []
+        )
+        store.add_trials(number, subject, [Trial(Candidate("tiled", Values(tile=16)), "v1", 16, "ok", "", (5.0,))])
+        store.end_campaign(number, "failed")
+    device.tune(db, [16], shape={"width": 256}, name="later")
+    left = "Of 4 families: 1 not reached, 1 tried without a winner, 1 tuned at only some sizes."
+    states = {64: "tuned already", 32: "no winner at 1 of 2 sizes", 128: "no winner", 256: "not reached"}
+    with Store(db) as store:
+        ended = store.progress(number)
+        for recorded, elapsed_s, word, cause in [
+            ("failed", 33, "Out of budget", "The budget of 30 s ran out"),
+            ("finished", 33, "Out of budget", "The budget of 30 s ran out"),
+            ("failed", 5, "Failed", "an error before the end of its budget"),
+            ("interrupted", 33, "Interrupted", "The same command resumes"),
+        ]:
+            progress = replace(ended, status=recorded, started_at=ended.finished_at - timedelta(seconds=elapsed_s))
+            markdown, html = markdown_report(store, progress), html_report(store, progress)
+            assert all(words in report for words in (cause, left, "width=256") for report in (markdown, html))
+            assert f"{word}: 1 trial " in markdown
+            assert all(f"| width={width} | {state} |" in markdown for width, state in states.items())
+
+
+def test_the_tuner_records_the_families_that_it_will_not_reach(db):
+    Device(tiled_op()).tune(db, [16], Workload(op="Tiled", shape={"Width": "128"}, tokens=[16]), budget=1e-6)
+    assert "| width=128 | not reached |" in reports(db)[0]
+
+
+def test_a_run_whose_candidates_all_failed_says_so(db):
+    Device(tiled_op(), lambda config, shape: None).tune(db, [16])
+    markdown, html = reports(db)
+    assert ("Failed: " in markdown, "no winner: every candidate failed" in html) == (True, True)
