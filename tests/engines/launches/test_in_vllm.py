@@ -1,8 +1,6 @@
 """The shipped declarations and the plugin's overrides, on each release's real kernels under Triton's interpreter."""
 
-import atexit
 import functools
-import gc
 import sys
 from unittest import mock
 
@@ -31,8 +29,6 @@ def extreme_tiles(replays, shape):
 
 @mock.patch("kernelpick.engines.launches.replay._STOCK_RUNS", 1)  # The interpreter is the same from run to run.
 def in_the_child(folder):
-    gc.disable()
-    atexit.register(gc.freeze)  # Or the exit would walk all of vLLM's objects.
     from triton.runtime.interpreter import InterpretedFunction
 
     from kernelpick.engines.vllm import hooks
