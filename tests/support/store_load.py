@@ -6,10 +6,13 @@ They are forked from one that has done the imports, so that they start at the sa
 import multiprocessing
 import sys
 
+import psycopg  # noqa: F401
+
+from kernelpick.core.snapshot.document import shipped
 from kernelpick.core.snapshot.trial import Trial
 from kernelpick.core.usage.counts import Usage
 from kernelpick.core.values import Values
-from kernelpick.store import Store
+from kernelpick.store import Store, migrate  # noqa: F401
 from tests.support.toy import TOOLCHAIN, begin, candidate, promotion, subject, winner
 
 READERS = 2
@@ -39,6 +42,7 @@ def read(db, start, done):
 
 
 def main(db, writers, steps):
+    shipped()
     fork = multiprocessing.get_context("fork")
     start, done = fork.Barrier(writers + READERS), fork.Event()
     processes = [fork.Process(target=write, args=(db, n + 1, steps, start)) for n in range(writers)]
