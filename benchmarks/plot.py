@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from kernelpick.core.text import plural
+
 DOCS = Path(__file__).parent.parent / "docs"
 TITLE = "gpt-oss-20b in vLLM 0.26 on one H100, with random weights: ms a decode step, lower is better"
 INKS = {"stock vLLM": "#9aa3b0", "with kernelpick": "#1f5fc9"}
@@ -19,7 +21,7 @@ def drawing() -> str:
     for side, (name, ink) in enumerate(INKS.items()):
         parts.append(_bar(LEFT + 130 * side, 38, BAR, ink, name))
     for place, (requests, stock, tuned, speedup) in enumerate(rows):
-        y, name = TOP + ROW * place, f"{requests} request{'s' * (requests != '1')}"
+        y, name = TOP + ROW * place, plural(int(requests), "request")
         parts.append(f'<text x="{LEFT - 12}" y="{y + BAR + 4}" text-anchor="end">{name}</text>')
         labels = stock, f'{tuned}<tspan dx="10" font-weight="bold">{speedup}</tspan>'
         for side, (time, ink, label) in enumerate(zip((stock, tuned), INKS.values(), labels, strict=True)):

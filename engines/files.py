@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelpick.core.errors import InputError, show
-from kernelpick.core.text import decode, plural
+from kernelpick.core.text import decode, noun, plural
 from kernelpick.engines.aiter.logs import is_log
 from kernelpick.engines.aiter.plan import plan_aiter
 from kernelpick.engines.aiter.plan_log import plan_log
@@ -169,9 +169,7 @@ def _account(tally: RowCounts) -> list[str]:
     report = [f"{tally.path} ({tally.format}): {plural(counts['rows'], 'row')}, {outcomes}"]
     for (outcome, reason), lines in list(tally.left_out.items())[:_MAX_REASONS]:
         more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
-        report.append(
-            f"{outcome} line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:_MAX_LINES]))}{more}: {reason}"
-        )
+        report.append(f"{outcome} {noun(len(lines), 'line')} {', '.join(map(str, lines[:_MAX_LINES]))}{more}: {reason}")
     if len(tally.left_out) > _MAX_REASONS:
         report.append(f"and {plural(len(tally.left_out) - _MAX_REASONS, 'more reason')}; --json lists them")
     return report

@@ -67,7 +67,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(link=link, family_link=family_link, which_link=which_link, span=span, count=plural)
+_templates.globals.update(link=link, family_link=family_link, which_link=which_link, span=span, plural=plural)
 _templates.globals.update(caveat_of=caveat_of, check_of=check_of, command=command, noun=noun)
 _templates.filters.update(spell=spell, us=microseconds, markdown=markdown, n="{:,}".format)
 _templates.filters["times"] = lambda ratio: f"{ratio:.2f}x" if ratio else ""
