@@ -27,13 +27,14 @@ SCALE_TILES = Tiles(
 )
 
 
-@triton.jit
+@triton.jit(debug=True)
 def advance(offsets, values, out, BLOCK: tl.constexpr):
-    """A second launch on the same tensors would read far beyond `values`."""
+    """A second launch on the same tensors would read beyond `values`."""
     row = tl.program_id(0)
     start = tl.load(offsets + row)
+    tl.device_assert(start <= BLOCK)
     tl.store(out + row * BLOCK + tl.arange(0, BLOCK), tl.load(values + start + tl.arange(0, BLOCK)))
-    tl.store(offsets + row, start + (1 << 36))
+    tl.store(offsets + row, start + 2 * BLOCK)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from kernelpick.engines.launches.contents import contents_of
 from kernelpick.engines.launches.reading import Recording
 from kernelpick.engines.launches.workloads import thinned
 from tests.support import in_process
-from tests.support.harness import ROOT, run, run_json
+from tests.support.harness import ROOT, run, run_json, stored_trials
 from tests.support.recorded import record, surveyed
 
 PROGRAM = """
@@ -242,6 +242,18 @@ def test_the_three_commands_as_a_rehearsal(program, folder, db):
         ("against_stock", "ok", True),
     ]
     assert {"waves_per_eu", "matrix_instr_nonkdim"} < rows[1]["config"].keys()
+
+
+@pytest.mark.gpu
+def test_kernels_that_advance_accumulate_or_alias_are_tuned_on_a_gpu(folder, db):
+    program, names = ROOT / "tests/support/launching.py", ["accumulate", "add", "advance", "negate"]
+    run("record", "-o", folder, "--", sys.executable, program, *names)
+    families = run_json("tune", folder, "--module", program, "--db", db, "--budget", "40s")["families"]
+    assert sorted(family["op"].split(".")[1] for family in families) == names
+    for family in families:
+        assert set(family["failures"]) <= {"duplicate", "refused"}
+        passed = {trial.candidate for trial in stored_trials(db, family["op"]) if trial.status == "ok"}
+        assert len(passed) > 1
 
 
 ASKING = """
