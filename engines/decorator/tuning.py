@@ -14,7 +14,8 @@ from kernelpick.core.errors import InputError, KernelpickError, show, unknown
 from kernelpick.core.spec.checks import AGAINST_DEFAULT, AGAINST_REFERENCE
 from kernelpick.core.spec.op import VariantSpec
 from kernelpick.core.values import Values
-from kernelpick.engines.decorator.capture import CapturedLaunch, find_launch, is_meta, skipping_meta_launches
+from kernelpick.engines.decorator.capture import find_launch, is_meta, skipping_meta_launches
+from kernelpick.engines.decorator.captured import CapturedLaunch, written_by
 from kernelpick.engines.decorator.definition import Args, Definition, Kwargs, layers
 from kernelpick.engines.decorator.serving import TunedKernel
 from kernelpick.engines.decorator.shapes import DTYPES, fields_of, free_name, is_size, parse_dtypes, plain
@@ -22,7 +23,6 @@ from kernelpick.engines.decorator.tolerances import usual_tolerance
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.op import Shape
 from kernelpick.kernels.authoring.source import source_of
-from kernelpick.kernels.authoring.tensors import bits
 
 # Among an op's arguments, the first. No parameter of a kernel can have this name.
 _LAUNCH = "the launch"
@@ -145,20 +145,12 @@ class _Subject:
         outputs = self.given_reference(**{name: value for name, value in named.items() if takes_all or name in taken})
         if not isinstance(outputs, Mapping):
             raise KernelpickError("the reference must give a dict, from each written argument's name to its value")
-        wanted = {}
-        for name, value in {name: value.clone() for name, value in outputs.items()}.items():
-            if (view := launch.view(name)) is None:
-                raise KernelpickError(f"the reference gave {show(name)}, which is not a tensor argument of the kernel")
-            if view.layout:
-                view.of(buffers).copy_(value)
-            wanted[view.buffer] = buffers[view.buffer] if view.layout else value
-        return wanted
+        return launch.wanted(outputs, buffers)
 
     def _defaulted(self, call: _Call, buffers: dict[str, Any]) -> dict[str, Any]:
         """What the default config changes is the output."""
-        before = {name: bits(tensor).clone() for name, tensor in buffers.items() if tensor is not None}
-        self.definition.launch_any(call.allowed, *call.launch.on(buffers), lambda *_: None)
-        wanted = {name: buffers[name] for name, held in before.items() if not torch.equal(bits(buffers[name]), held)}
+        args, kwargs = call.launch.on(buffers)
+        wanted = written_by(lambda: self.definition.launch_any(call.allowed, args, kwargs, lambda *_: None), buffers)
         for name, tensor in wanted.items():
             if tensor.is_floating_point() and name not in self.scratch and tensor.float().isnan().all():
                 raise KernelpickError(f"the default config makes all of {name} NaN; give the kernel valid inputs")
