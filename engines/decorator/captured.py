@@ -84,15 +84,19 @@ class CapturedLaunch:
         _mapped(self.values.get(name), TensorView, views.append)
         return views[0] if views else None
 
-    def wanted(self, outputs: Mapping[str, torch.Tensor], buffers: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """What a reference gives by argument, by buffer. The value of a view is written into `buffers`."""
-        wanted = {}
-        for name, value in {name: value.clone() for name, value in outputs.items()}.items():
+    def wanted(self, outputs: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
+        """What a reference gives by argument, by buffer. A view's value is written into `buffers`. None is scratch."""
+        wanted: dict[str, Any] = {}
+        for name, value in {name: None if own is None else own.clone() for name, own in outputs.items()}.items():
             if (view := self.view(name)) is None:
                 raise KernelpickError(f"the reference gave {show(name)}, which is not a tensor argument")
-            if view.layout:
+            if value is None:
+                wanted.setdefault(view.buffer)
+            elif view.layout:
                 view.of(buffers).copy_(value)
-            wanted[view.buffer] = buffers[view.buffer] if view.layout else value
+                wanted[view.buffer] = buffers[view.buffer]
+            else:
+                wanted[view.buffer] = value
         return wanted
 
 

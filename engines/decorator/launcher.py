@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,23 +14,32 @@ from kernelpick.core.spec.checks import AGAINST_DEFAULT, AGAINST_REFERENCE
 from kernelpick.core.spec.op import Default
 from kernelpick.core.values import Value, Values
 from kernelpick.engines.decorator.capture import Poisoning, skipping_meta_launches
-from kernelpick.engines.decorator.shapes import fields_of
+from kernelpick.engines.decorator.captured import CapturedLaunch, written_by
+from kernelpick.engines.decorator.shapes import fields_of, tensors_in
 from kernelpick.engines.decorator.tolerances import usual_tolerance
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.op import Shape
 from kernelpick.kernels.authoring.tensors import bits
 
 # Among an op's arguments, the last two. No parameter can have these names.
-_RESTORED, _RESULT = "what is put back", "the result"
+_RESULT, _CALL = "the result", "the call"
 
 
-class _Returned(threading.local):
-    """Takes that place in a live call, since dispatch gives nothing back."""
+@dataclass(frozen=True)
+class _Call:
+    """`names` are those of the op's other arguments. `restored` has, by buffer, the bits that are put back."""
 
-    value: Any = None
+    launch: CapturedLaunch
+    names: Sequence[str]
+    restored: dict[str, torch.Tensor]
 
 
-_returned = _Returned()
+@dataclass(unsafe_hash=True)
+class _Live:
+    """Takes that place in a program's call, since dispatch gives nothing back. To dispatch, all are the same."""
+
+    arguments: Mapping[str, Any] = field(compare=False)
+    value: Any = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -39,21 +47,23 @@ class _Run:
     function: Callable[..., Any]
     names: Sequence[str]
 
-    def once(self, config: Values, *arguments: Any) -> Any:
-        return self.function(**dict(zip(self.names, arguments, strict=False)), **config)
+    def once(self, config: Values, call: _Call, buffers: Mapping[str, Any]) -> Any:
+        return self.function(**call.launch.on(buffers)[1], **config)
 
     def repeatable(self, config: Values, *arguments: Any) -> None:
-        for place, before in arguments[-2].items():
-            arguments[place].copy_(before)
-        self.once(config, *arguments)
+        call = arguments[-1]
+        buffers = dict(zip(call.names, arguments, strict=False))
+        for name, before in call.restored.items():
+            bits(buffers[name]).copy_(before)
+        self.once(config, call, buffers)
 
     def __call__(self, config: Values, *arguments: Any) -> None:
-        if (result := arguments[-1]) is _returned:
-            _returned.value = self.once(config, *arguments)
+        if isinstance(call := arguments[-1], _Live):
+            call.value = self.function(**call.arguments, **config)
             return
         with Poisoning():
-            value = self.once(config, *arguments)
-        if result is not None:
+            value = self.once(config, call, dict(zip(call.names, arguments, strict=False)))
+        if (result := arguments[-2]) is not None:
             if (value.shape, value.dtype) != (result.shape, result.dtype):
                 raise KernelpickError(f"it gave {list(value.shape)} of {value.dtype}, unlike the default")
             result.copy_(value)
@@ -69,36 +79,35 @@ class _Contract:
     given_tolerance: Tolerance | None
 
     def inputs(self, shape: Shape, new: Inputs) -> dict[str, Any]:
-        given = {**self.defaults, **self.given_inputs(shape, new)}
+        with Poisoning():  # The gaps of a view are compared with the rest of its buffer.
+            given = {**self.defaults, **self.given_inputs(shape, new)}
         if given.keys() != set(self.run.names):
             raise KernelpickError(f"inputs must give {', '.join(self.run.names)}; it gave {', '.join(given)}")
-        arguments = {name: given[name] for name in self.run.names}
-        after = list(map(_cloned, arguments.values()))
+        launch, buffers = CapturedLaunch.of(self.run.names, (), given, lambda name, _: name)
+        arguments: dict[str, Any] = dict.fromkeys(self.run.names) | buffers
+        call, after = _Call(launch, list(arguments), {}), {name: own.clone() for name, own in buffers.items()}
         with skipping_meta_launches():
-            value = self.run.once(self.default, *after)
+            value = self.run.once(self.default, call, after)
         if not isinstance(value, torch.Tensor | None):
             raise KernelpickError(f"the function must return one tensor or nothing, not a {type(value).__name__}")
-        restored = {} if new.device.type == "meta" else self._restored(list(arguments.values()), after)
-        result = None if value is None else new.output(value.shape, value.dtype)
-        return arguments | {_RESTORED: restored, _RESULT: result}
+        if new.device.type != "meta":
+            self._find_restored(call, buffers, after)
+        return arguments | {_RESULT: None if value is None else new.output(value.shape, value.dtype), _CALL: call}
 
-    def _restored(self, before: Sequence[Any], after: Sequence[Any]) -> dict[int, torch.Tensor]:
-        """By place, what a second call would change again. Written integers may be offsets, so they get no try."""
-        written = {at: own.clone() for at, own in enumerate(before) if _differ(own, after[at])}
-        restored = {at: own for at, own in written.items() if not own.is_floating_point()}
-        if len(restored) < len(written):
-            again = list(map(_cloned, after))
-            self.run.repeatable(self.default, *again, restored, None)
-            restored |= {at: own for at, own in written.items() if _differ(after[at], again[at])}
-        return restored
+    def _find_restored(self, call: _Call, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+        """What a second call would change again. Written integers may be offsets, so they get no try."""
+        written = {name: bits(own).clone() for name, own in before.items() if not bits(own).equal(bits(after[name]))}
+        call.restored.update({name: own for name, own in written.items() if not before[name].is_floating_point()})
+        if len(call.restored) < len(written):
+            again = written_by(lambda: self.run.repeatable(self.default, *map(after.get, call.names), call), after)
+            call.restored.update({name: own for name, own in written.items() if name in again})
 
     def reference(self, **arguments: Any) -> Mapping[str, torch.Tensor]:
         if self.given_reference:
-            wanted = self.given_reference(**{name: arguments[name] for name in self.run.names})
-            return wanted if isinstance(wanted, Mapping) else {_RESULT: wanted}
-        before = {name: bits(value).clone() for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-        self.run(self.default, *arguments.values())
-        wanted = {name: arguments[name] for name, held in before.items() if not bits(arguments[name]).equal(held)}
+            launch = arguments[_CALL].launch
+            given = self.given_reference(**launch.on(arguments)[1])
+            return launch.wanted(given, arguments) if isinstance(given, Mapping) else {_RESULT: given}
+        wanted = written_by(lambda: self.run(self.default, *arguments.values()), arguments)
         if not any(tensor.double().nan_to_num().any() for tensor in wanted.values()):
             raise KernelpickError("the defaults give nothing but zeros and NaN, which can judge no other config")
         return wanted
@@ -106,15 +115,7 @@ class _Contract:
     def tolerance(self, shape: Shape) -> Tolerance:
         if self.given_tolerance:
             return self.given_tolerance
-        return usual_tolerance([getattr(v, "dtype", None) for v in self.given_inputs(shape, Inputs("meta")).values()])
-
-
-def _cloned(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value
-
-
-def _differ(a: Any, b: Any) -> bool:
-    return isinstance(a, torch.Tensor) and not bits(a).equal(bits(b))
+        return usual_tolerance([own.dtype for own in tensors_in(self.given_inputs(shape, Inputs("meta")).values())])
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,9 +177,13 @@ def launcher(
             given = defaults | dict(zip(parameters, args, strict=False)) | kwargs
             if given.keys() != set(names) or len(args) > len(names):
                 return function(*args, **kwargs)
-            own.dispatch(*(given[key] for key in names), _returned, **shape(**given))
-            value, _returned.value = _returned.value, None
-            return value
+            # Dispatch keeps what is no tensor, and so would keep alive the tensors in a tuple or in `live`.
+            live, plain = _Live(given), [given[key] for key in names if not isinstance(given[key], tuple)]
+            try:
+                own.dispatch(*plain, live, **shape(**given))
+                return live.value
+            finally:
+                live.arguments, live.value = {}, None
 
         return Launcher(
             op, (inspect.getdoc(function) or f"The function {function.__name__}.").partition("\n")[0],

@@ -1,6 +1,7 @@
 """A function with tunable keywords as an op."""
 
 import functools
+import weakref
 
 import pytest
 import torch
@@ -61,8 +62,31 @@ def test_a_wrong_result_and_a_part_that_is_never_written_fail_the_check(options)
     assert problems[2] is None and "is off by" in problems[3] and "never written" in problems[100]
 
 
-def test_what_is_updated_in_place_is_put_back_before_each_timed_call():
+def test_a_reference_gives_none_for_scratch():
+    def doubled(x, out, *, splits=1):
+        out.copy_(x.mul_(2).sum(1))
+
+    def problem(**scratch):
+        options = {"inputs": in_place, "reference": lambda x, out: {"out": 2 * x.sum(1), **scratch}}
+        op = launcher({"splits": [2]}, shape=dict, examples=[SHAPE], **options)(doubled)
+        return Case(op, SHAPE, "cpu", 0).check(functools.partial(op.runs["against_reference"], Values())).problem
+
+    assert problem() == "x is an input, and was changed" and problem(x=None) is None
+
+
+def after_three_timed_calls(function, inputs):
+    op = launcher({"splits": [2]}, shape=dict, inputs=inputs, examples=[SHAPE])(function)
+    given = op.inputs(SHAPE, Inputs("cpu"))
+    for _ in range(3):
+        op.runs["against_default"].repeatable(Values(splits=2), *given.values())
+    return given
+
+
+def test_what_a_second_call_would_change_again_is_put_back_before_each_timed_call():
+    found_blank = []
+
     def advance(x, offset, total, out, *, splits=1):
+        found_blank.append(bool(out.isnan().all()))
         out.copy_(x[:, int(offset)])
         total += out
         offset += 100
@@ -70,12 +94,53 @@ def test_what_is_updated_in_place_is_put_back_before_each_timed_call():
     def state(shape, new):
         return in_place(shape, new) | {"offset": torch.tensor([5]), "total": torch.ones(3)}
 
-    op = launcher({"splits": [2]}, shape=dict, inputs=state, examples=[SHAPE])(advance)
-    given = op.inputs(SHAPE, Inputs("cpu"))
-    assert list(given["what is put back"]) == [1, 2]
-    for _ in range(3):
-        op.runs["against_default"].repeatable(Values(splits=2), *given.values())
+    given = after_three_timed_calls(advance, state)
     assert given["offset"] == 105 and given["total"].equal(1 + given["x"][:, 5])
+    assert found_blank[-3:] == [True, False, False]
+
+
+def test_state_inside_a_tuple_is_put_back_too():
+    found = []
+
+    def advance(x, state, *, splits=1):
+        offset, total = state
+        found.append((int(offset), float(total)))
+        total += 1
+        offset += 100
+
+    after_three_timed_calls(advance, lambda *_: {"x": torch.ones(3), "state": (torch.tensor(5), torch.tensor(0.0))})
+    assert {offset for offset, _ in found} == {5} and found[-3:] == [(5, 0.0)] * 3
+
+
+@pytest.mark.parametrize("reference", [None, lambda rows, first, size: {"rows": rows + first}])
+def test_views_keep_their_strides_and_the_memory_that_they_share(reference):
+    """A kernel that is given strides as numbers would reach beyond a dense copy."""
+    layouts = set()
+
+    def add_first(rows, first, size, *, splits=1):
+        layouts.add((rows.stride(), first.data_ptr() == rows.data_ptr(), size.numel()))
+        rows += first.clone() * (2 if splits == 3 else 1)
+
+    def views(shape, new):
+        rows = new.empty((3, 64), torch.float32)[:, :8].copy_(new.normal((3, 8), torch.float32))
+        return {"rows": rows, "first": rows[0], "size": rows.shape}
+
+    op = launcher({"splits": [2, 3]}, shape=dict, inputs=views, examples=[SHAPE], reference=reference)(add_first)
+    (run,), case = op.runs.values(), Case(op, SHAPE, "cpu", 0)
+    right, wrong = (case.check(functools.partial(run, Values(splits=splits))).problem for splits in (2, 3))
+    assert layouts == {((64, 1), True, 24)}
+    assert right is None and "rows is off by" in wrong
+
+
+def test_a_call_keeps_no_tensor_of_a_tuple_alive():
+    def total(x, pair, *, splits=1):
+        return x + sum(pair)
+
+    op = launcher({"splits": [2]}, shape=lambda x, pair: SHAPE, inputs=inputs, examples=[SHAPE])(total)
+    held = weakref.ref(part := torch.ones(3))
+    assert op(torch.ones(3), (part, part)).tolist() == [3] * 3
+    del part
+    assert held() is None
 
 
 def test_a_call_gets_its_buckets_winner_or_the_nearest():
