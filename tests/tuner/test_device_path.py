@@ -7,10 +7,12 @@ import torch
 
 from kernelpick.core.hardware.identity import DeviceProperties, last_level_cache_bytes
 from kernelpick.core.values import Candidate, Values
+from kernelpick.engines import launcher
 from kernelpick.kernels import Tolerance
 from kernelpick.kernels.authoring.source import source_of
 from kernelpick.tuner import Campaign, Workload, tune
 from kernelpick.tuner.child.failures import DeviceSpoiled
+from kernelpick.tuner.child.jobs import FinalJob
 from kernelpick.tuner.child.measurer import Measurer
 from kernelpick.tuner.child.timing import Timer
 from kernelpick.tuner.executors import runner
@@ -70,6 +72,28 @@ def test_any_error_on_a_gpu_retires_the_process(sticky, status):
         failed.append(True)
         raise RuntimeError("HIP error: invalid configuration argument")
     assert spoiled.value.args == (status, "RuntimeError: HIP error: invalid configuration argument")
+
+
+def test_no_launch_of_a_final_starts_from_an_offset_that_has_advanced():
+    found = []
+
+    def advance(offset, *, splits=1):
+        found.append(int(offset))
+        offset += 100
+
+    class UploadingTimer(Timer):
+        def record(self, run, calls):
+            replay = super().record(run, calls)
+            replay()
+            return replay
+
+    shape, inputs = Values(tokens=1), lambda *_: {"offset": torch.tensor([5])}
+    op = launcher({"splits": [2]}, shape=dict, inputs=inputs, examples=[shape])(advance)
+    measurer = Measurer(lambda note: None, [], False, True)
+    measurer._ops, measurer._timer = {op.name: op}, UploadingTimer(1 << 10, 1 << 30)
+    job = FinalJob(op.name, shape, [Candidate("against_default", Values(splits=2))], 2)
+    assert [trial.status for trial in measurer.run(job)] == ["ok"]
+    assert set(found) == {5}
 
 
 def test_the_child_is_replaced_after_many_candidates(db, tmp_path, monkeypatch):

@@ -193,6 +193,7 @@ class Measurer:
         arguments = cases[0].arguments()
         run(*arguments.values())
         trial = _passed(blank, cases[0], cases[0].judge(arguments, slack))
+        cases[0].load_into(arguments)  # Recording replays once.
         replay = self._timer.record(run, [tuple(arguments.values())])
         for case in reversed(cases):
             case.load_into(arguments)
