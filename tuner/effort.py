@@ -19,6 +19,11 @@ class Effort:
     trials_until: float = 0.85
     ranges_until: float = 0.92
     probing_share: float = 0.75  # Of the time for ranges. The rest finds the steps between them.
+    # Few of a recording's kernels have much to gain, and only a search shows which. One that has just made a large
+    # gain goes on for a while, within a share of the budget that is left.
+    large_gain: float = 0.05
+    after_large_gain_s: float = 10.0
+    most_extra: float = 0.25
 
     # The search. Patience is a tenth of a size's candidates, within these. A small space is measured whole.
     patience: tuple[int, int] = (12, 32)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
@@ -90,3 +91,18 @@ def test_the_first_build_of_a_recorded_launch_starts_every_compiling_child():
         for _ in range(2):
             builder.submit(recorded_op("against_stock"), Candidate("stock", Values()), []).result()
     assert sorted(jobs) == ["BuildJob"] * 2 + ["CompilableJob"] * 2
+
+
+def test_only_a_search_that_keeps_gaining_outlasts_its_share(db, monkeypatch):
+    def latency_us(config, shape):
+        clock.now = 0.25 * len(device.trials)
+        return 100 * 0.9 ** (config.get("tile", 0) // 20 if shape["width"] == 64 else 0)
+
+    op, clock = recorded_op("against_stock"), SimpleNamespace(now=0.0)
+    wide = replace(op.variants["against_stock"], params={"tile": Param(list(range(1, 400)))})
+    device = Device(replace(op, variants=op.variants | {"against_stock": wide}), latency_us)
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
+    others = [Workload(op="tiled", tokens=[32], shape={"width": width}) for width in range(1, 12)]
+    report = device.tune(db, [32], *others, budget=100, sampler="grid", patience=1000, warm_start=False)
+    gaining, *level = (family.trials for family in report.families)
+    assert 100 < gaining < 120 and 10 < min(level) <= max(level) < 60 and clock.now < 105

@@ -130,9 +130,12 @@ class FamilySearch:
         while len(self._in_flight) < width and self._propose():
             pass
 
-    def run(self, until: float) -> None:
-        """Searches until every size is settled or exhausted, or until that moment on the bench's clock."""
-        covered = False
+    def run(self, until: float, extra_s: float = 0) -> None:
+        """Searches until every size is settled or exhausted, or until that moment on the bench's clock.
+
+        While it makes large gains, it goes on for up to `extra_s` more.
+        """
+        covered, latest = False, until + extra_s
         while self._bench.now() < until and not self._bench.obstacle:
             self.compile_ahead()
             if not self._in_flight:
@@ -144,7 +147,13 @@ class FamilySearch:
                 self._bench.measure_floors()  # The device would stand idle while the first candidates compile.
             wait([future for future, _ in self._in_flight.values()], max(0, until - self._bench.now()), FIRST_COMPLETED)
             if ready := next((c for c, (future, _) in self._in_flight.items() if future.done()), None):
+                before = sum(self._stakes(self._sizes))
                 self._measure(ready)
+                if sum(self._stakes(self._sizes)) < (1 - EFFORT.large_gain) * before:
+                    until = max(until, min(latest, self._bench.now() + EFFORT.after_large_gain_s))
+
+    def _stakes(self, sizes: Sequence[_Size]) -> list[float]:
+        return [self._bench.plan.weights[size.tokens] * size.best_us for size in sizes]
 
     def _around_the_best(self) -> list[Candidate]:
         """The untried neighbours of each size's leaders. A smooth model can settle one step short of a narrow peak.
@@ -192,9 +201,8 @@ class FamilySearch:
         if not (sizes := [size for size in self._sizes if not self._is_settled(size, under_way[size.tokens])]):
             self._seeds = deque(self._around_the_best())
             return bool(self._seeds)
-        weights = self._bench.plan.weights
-        stakes = [weights[size.tokens] * size.best_us for size in sizes]
-        size, _ = min(zip(sizes, shares(stakes), strict=True), key=lambda pair: (pair[0].proposals + 1) / pair[1])
+        due = zip(sizes, shares(self._stakes(sizes)), strict=True)
+        size, _ = min(due, key=lambda pair: (pair[0].proposals + 1) / pair[1])
         size.proposals += 1
         row = size.proposer.ask()
         assert row is not None
