@@ -1,6 +1,6 @@
 """What an override adds to a launch's host time: for a small kernel, and for vLLM's attention where that is installed.
 
-Without a GPU, Triton's own `run` is replaced by one that does nothing, on both sides.
+Without a GPU, Triton binds the arguments as for an H100, and launches a kernel that does nothing.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,7 @@ import triton
 import triton.language as tl
 
 from benchmarks.goals import Goals
+from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.spec.fields import family_of
@@ -27,6 +29,7 @@ from kernelpick.engines.launches.kernel import TritonKernel
 from kernelpick.engines.launches.overridden import OverriddenKernel, attach, twin_of
 from kernelpick.engines.launches.shipped import SHIPPED
 from kernelpick.kernels.runtime import dispatch, hardware
+from kernelpick.tuner.child.compiler import use_offline_driver
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CALLS, LAPS = 200, 300
@@ -95,11 +98,20 @@ def added_us(call: Callable[[], None]) -> float:
     return times["overridden"] - times["plain"]
 
 
+def compile_nothing(function: Any, key: str, signature: object, device: int, *others: object) -> object:
+    idle = SimpleNamespace(launch_metadata=lambda *_: None, run=lambda *_: None, function=0, packed_metadata=0)
+    return function.device_caches[device][0].setdefault(key, idle)
+
+
 def main() -> None:
+    goals, calls = Goals(), [small]
+    if importlib.util.find_spec("vllm"):
+        importlib.import_module("vllm.triton_utils")  # While Triton still has its own driver, which this looks for.
+        calls.append(attention)
     if DEVICE == "cpu":
-        triton.JITFunction.run = lambda self, *args, grid, warmup, **kwargs: None
-    goals = Goals()
-    for call in (small, attention) if importlib.util.find_spec("vllm") else (small,):
+        use_offline_driver(parse_target("h100"), 0)
+        triton.JITFunction._do_compile = compile_nothing
+    for call in calls:
         goals.at_most(f"microseconds added to a launch, {call.__name__}", added_us(call), 3)
     goals.exit()
 

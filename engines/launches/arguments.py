@@ -58,7 +58,7 @@ def encode(value: Any, tensor: Callable[[torch.Tensor], Any] = lambda tensor: dt
             return group("descriptor", (getattr(value, name) for name in fields), fields)
         case KernelInterface():
             return {"kind": "function", "name": f"{value.fn.__module__}:{value.fn.__qualname__}"}
-    raise LeftAloneError(f"an argument is a {type(value).__name__}, which cannot be recorded")
+    raise LeftAloneError(f"an argument is a {type(value).__module__}.{type(value).__name__}, which cannot be recorded")
 
 
 def decode(argument: Any, tensor: Callable[[Any], torch.Tensor]) -> Any:

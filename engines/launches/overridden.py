@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,22 +18,27 @@ from kernelpick.core.spec.fields import family_of
 from kernelpick.core.values import Candidate, Values
 from kernelpick.engines.decorator.definition import Args, Kwargs, check_grid, will_not_launch
 from kernelpick.engines.launches.declared import SIGNATURE, Declared
-from kernelpick.engines.launches.kernel import tiles_name
+from kernelpick.engines.launches.kernel import OPTIONS, tiles_name
 from kernelpick.engines.launches.keys import Key, key_for
 from kernelpick.kernels.authoring.launch import current_device, triton
 from kernelpick.kernels.runtime import dispatch, hardware
+
+_MANY_KEYWORDS = 8
 
 
 class _Decision(NamedTuple):
     """Without a `candidate` the stock launch runs. `by_name` has the grid too.
 
-    An autotuned kernel's has a `config` in place of changes.
+    An autotuned kernel's has a `config` in place of changes. With `in_order`, the keywords that are parameters go on
+    by place, and the rest are `options`. Python takes longer to match dozens of keywords than an override does.
     """
 
     by_name: Kwargs
     candidate: Candidate | None = None
     by_place: Sequence[tuple[int, Any]] = ()
     config: Any = None
+    in_order: Callable[[Kwargs], Args] | None = None
+    options: Mapping[str, Any] = {}
 
 
 class OverriddenKernel:
@@ -51,7 +57,7 @@ class OverriddenKernel:
     def _device(self) -> Callable[[], int]:
         return current_device if torch.cuda.is_available() and not triton.knobs.runtime.interpret else lambda: -1
 
-    def launch(self, run: Callable[..., Any], layer: Any, given: Any, args: Args, kwargs: Kwargs) -> Any:
+    def launch(self, run: Callable[..., Any], layer: Any, given: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`run` is Triton's own, and `given` the grid."""
         if self._epoch is not dispatch.current().decisions:
             self._decisions, self._epoch = {}, dispatch.current().decisions
@@ -62,15 +68,18 @@ class OverriddenKernel:
             try:
                 take = self._keys[len(args), len(kwargs)]
                 decision = self._decisions[take, grid, self._device(), take(args, kwargs)]
-            except (KeyError, TypeError):
-                decision = self._decisions.get(key := self._key(grid, args, kwargs)) or self._decide(grid, args, kwargs)
-                self._decisions[key] = decision
+            except (KeyError, AttributeError, TypeError):
+                if (key := self._key(grid, args, kwargs)) not in self._decisions:
+                    self._decisions[key] = self._by_place(self._decide(grid, args, kwargs), len(args), kwargs)
+                decision = self._decisions[key]
         except Exception as error:  # noqa: BLE001 - if it is the launch that is wrong, Triton says so.
             self._warn(f"{type(error).__name__}: {error}")
             return run(layer, *args, grid=given, warmup=False, **kwargs)
         try:
             if not kernel.tuner:
                 changed = _with(args, decision.by_place) if decision.by_place else args
+                if decision.in_order:
+                    return run(layer, *changed, *decision.in_order(kwargs | decision.by_name), **decision.options)
                 return run(layer, *changed, **kwargs | decision.by_name)
             if decision.config:
                 own = check_grid(kernel.grid(given, kernel.named(args, kwargs), decision.config))
@@ -134,7 +143,26 @@ class OverriddenKernel:
         ]
         return _Decision(changes | {"grid": grid, "warmup": False}, candidate, by_place)
 
-    def warm_up(self, run: Callable[..., Any], layer: Any, grid: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _by_place(self, decision: _Decision, placed: int, kwargs: Kwargs) -> _Decision:
+        """Not where a hook would see the difference, or the compiler, which looks for its options among keywords."""
+        kernel, rest = self._kernel, self._kernel.parameters[placed:]
+        by_name = {name: kernel.defaults[name] for name in rest if name in kernel.defaults and name not in kwargs}
+        given = kwargs | (by_name := by_name | decision.by_name)
+        if len(kwargs) < _MANY_KEYWORDS or len(rest) < 2 or not given.keys() >= set(rest):
+            return decision
+        if kernel.tuner or kernel.layer.pre_run_hooks or not self._compile_options.isdisjoint(rest):
+            return decision
+        options = {name: value for name, value in given.items() if name not in rest}
+        return decision._replace(by_name=by_name, in_order=operator.itemgetter(*rest), options=options)
+
+    @functools.cached_property
+    def _compile_options(self) -> set[str]:
+        if triton.knobs.runtime.interpret:
+            return set(OPTIONS)
+        backend = triton.compiler.make_backend(triton.runtime.driver.active.get_current_target())
+        return set(vars(backend.parse_options({})))
+
+    def warm_up(self, run: Callable[..., Any], layer: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Compiles the family's winners too, whatever their sizes, since a warm-up's tensors may be placeholders."""
         result = run(layer, *args, grid=grid, warmup=True, **kwargs)
         try:
@@ -177,10 +205,10 @@ def attach(layer: Any, override: OverriddenKernel) -> Any:
     base = getattr(type(layer), "stock_class", type(layer))
 
     def subscript(self: Any, grid: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: override.launch(base.run, self, grid, args, kwargs)
+        return functools.partial(override.launch, base.run, self, grid)
 
     def run(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        return (override.warm_up if warmup else override.launch)(base.run, self, grid, args, kwargs)
+        return (override.warm_up if warmup else override.launch)(base.run, self, grid, *args, **kwargs)
 
     members = {"__getitem__": subscript, "run": run, "stock_class": base, "__module__": base.__module__}
     layer.__class__ = type(base.__name__, (base,), members)

@@ -76,6 +76,17 @@ def follow(row_addresses, out):
     tl.store(out, tl.load(tl.load(row_addresses).to(tl.pointer_type(tl.float32))))
 
 
+@triton.jit
+def blend(x, out, a, b, c, d, e, f, g=2.0, BLOCK: tl.constexpr = 16):
+    places = tl.arange(0, BLOCK)
+    tl.store(out + places, tl.load(x + places) * g + a - b + c * d + e * f)
+
+
+@triton.jit
+def staged(x, out, a, b, c, d, e, num_stages: tl.constexpr):
+    tl.store(out, tl.load(x) + a + b + c + d + e)
+
+
 def _prune(configs, named, **options):
     return [config for config in configs if config.kwargs["BLOCK"] <= (named | options)["width"]]
 

@@ -65,10 +65,9 @@ def in_the_child(folder):
                 InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run
             ) as run:
                 torch.testing.assert_close(vllm_launches.unified_attention(), stock[0], atol=2e-3, rtol=2e-3)
-            tiles[apply] = (
-                [run.call_args.kwargs[name] for name in ("BLOCK_M", "BLOCK_Q")],
-                run.call_args.kwargs["grid"][0],
-            )
+            (kernel, *placed), named = run.call_args
+            named |= dict(zip(kernel.arg_names, placed, strict=False))
+            tiles[apply] = [named["BLOCK_M"], named["BLOCK_Q"]], named["grid"][0]
             census = hooks.takeover().overrides and kernel_census(hooks.takeover().overrides)
     registry = list(getattr(sys.modules.get("vllm.triton_utils.dispatcher"), "_registry", ()))
     return problems, found.notes, tiles, census, lines, registry

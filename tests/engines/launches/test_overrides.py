@@ -81,6 +81,36 @@ def test_a_winner_runs_in_its_range_and_family_and_nowhere_else(program, serve, 
     assert type(program.add) is InterpretedFunction
 
 
+def test_many_keywords_go_on_by_place_with_each_calls_own_values(program, serve):
+    x, out = program.random(16), program.random(16)
+
+    def launch(**changed):
+        given = {"f": 0.5, "e": 4.0, "d": 3.0, "c": 2.0, "b": 1.0, "a": 9.0, "out": out, "x": x} | changed
+        program.blend[(1,)](**given, num_stages=3)
+        return out
+
+    calls = [{}, {"b": 5.0}, {"g": 3.0}, {"BLOCK": 16, "a": 0.0}, {"x": x.half()}, {"f": 7.0}]
+    wanted = [launch(**changed).clone() for changed in calls]
+    serve(launch, "against_stock", num_warps=2, num_stages=1)
+    override()
+    with mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run) as run:
+        assert all(launch(**changed).equal(own) for changed, own in zip(calls, wanted, strict=True))
+    winner, stock = {"num_warps": 2, "num_stages": 1, "grid": (1, 1, 1)}, {"num_stages": 3, "grid": (1,)}
+    options = [own | {"warmup": False} for own in (*[winner] * 4, stock, winner)]
+    assert [call.kwargs for call in run.call_args_list] == options
+
+
+def test_a_parameter_that_is_an_option_too_stays_a_keyword(program, serve):
+    def launch():
+        program.staged[(1,)](x=program.random(1), out=program.random(1), a=1, b=2, c=3, d=4, e=5, num_stages=3)
+
+    serve(launch, "against_stock", num_stages=1)
+    override()
+    with mock.patch.object(InterpretedFunction, "run", autospec=True) as run:
+        launch()
+    assert run.call_args.kwargs["num_stages"] == 1
+
+
 def test_an_autotuned_kernel_does_not_benchmark_where_it_has_a_winner(program, serve, launches):
     serve(program.run_negate, "against_stock", high=99, BLOCK=32, num_warps=1)
     program.negate.cache.clear()
