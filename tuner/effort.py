@@ -19,11 +19,15 @@ class Effort:
     trials_until: float = 0.85
     ranges_until: float = 0.92
     probing_share: float = 0.75  # Of the time for ranges. The rest finds the steps between them.
-    # Few of a recording's kernels have much to gain, and only a search shows which. One that has just made a large
-    # gain goes on for a while, within a share of the budget that is left.
+    # Few of a recording's kernels have much to gain, and only a search shows which. A search goes on until it has
+    # measured so many, and for a while after each large gain, within a share of the budget that is left.
+    least_searched: int = 32
     large_gain: float = 0.05
     after_large_gain_s: float = 10.0
     most_extra: float = 0.25
+    # The share of its time that such a kernel is expected to save: before any of its families is tuned, and at least.
+    untried_saving: float = 0.25
+    least_saving: float = 0.005
 
     # The search. Patience is a tenth of a size's candidates, within these. A small space is measured whole.
     patience: tuple[int, int] = (12, 32)

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,10 +12,11 @@ from kernelpick.cli.tune_report import print_report
 from kernelpick.core.spec.op import Default, Param, VariantSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.store import Store
-from kernelpick.tuner import Workload
+from kernelpick.tuner import Campaign, Workload
 from kernelpick.tuner.executors.builder import Builder
+from kernelpick.tuner.workflows.tuning import run_campaign
 from tests.support.pages import dashboard, words
-from tests.support.simulated import Device, tiled_op
+from tests.support.simulated import Device, fleet_of, tiled_op
 
 
 def recorded_op(variant, recording="first"):
@@ -93,16 +95,39 @@ def test_the_first_build_of_a_recorded_launch_starts_every_compiling_child():
     assert sorted(jobs) == ["BuildJob"] * 2 + ["CompilableJob"] * 2
 
 
-def test_only_a_search_that_keeps_gaining_outlasts_its_share(db, monkeypatch):
-    def latency_us(config, shape):
-        clock.now = 0.25 * len(device.trials)
-        return 100 * 0.9 ** (config.get("tile", 0) // 20 if shape["width"] == 64 else 0)
-
-    op, clock = recorded_op("against_stock"), SimpleNamespace(now=0.0)
+def tune_on_a_clock(db, monkeypatch, latency_us, workloads, budget, start_s=0):
+    """A candidate's trial takes a quarter of a second. Gives the families in the order of their turns, and the time."""
+    op = recorded_op("against_stock")
     wide = replace(op.variants["against_stock"], params={"tile": Param(list(range(1, 400)))})
-    device = Device(replace(op, variants=op.variants | {"against_stock": wide}), latency_us)
-    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
-    others = [Workload(op="tiled", tokens=[32], shape={"width": width}) for width in range(1, 12)]
-    report = device.tune(db, [32], *others, budget=100, sampler="grid", patience=1000, warm_start=False)
-    gaining, *level = (family.trials for family in report.families)
-    assert 100 < gaining < 120 and 10 < min(level) <= max(level) < 60 and clock.now < 105
+    device = Device(op := replace(op, variants=op.variants | {"against_stock": wide}), latency_us)
+    device.machine.ops["other"] = replace(op, name="other")
+    trial, widths = device.trial, []
+    device.trial = lambda job, end: widths.extend([job.shape["width"]] * bool(job.candidate.config)) or trial(job, end)
+    monkeypatch.setattr(time, "monotonic", lambda: 0.25 * len(widths) + start_s * bool(widths))
+    campaign = Campaign(workloads=workloads, budget=budget, sampler="grid", patience=1000, warm_start=False)
+    with Store(db) as store:
+        run_campaign(campaign, fleet_of(device), store)
+    return Counter(widths), time.monotonic()
+
+
+def family(width, op="tiled", weight=1):
+    return Workload(op=op, tokens=[32], shape={"width": width}, weight=[weight])
+
+
+def test_only_a_search_that_keeps_gaining_goes_far_beyond_its_share(db, monkeypatch):
+    def latency_us(config, shape):
+        return 100 * 0.9 ** (config.get("tile", 0) // 20 if shape["width"] == 1 else 0)
+
+    trials, elapsed_s = tune_on_a_clock(db, monkeypatch, latency_us, list(map(family, range(1, 13))), 100)
+    assert trials.pop(1) > 100 and max(trials.values()) < 40 and elapsed_s < 105
+
+
+def test_a_search_whose_compilers_start_late_still_measures_some(db, monkeypatch):
+    trials, _ = tune_on_a_clock(db, monkeypatch, lambda *_: 100, list(map(family, range(1, 31))), 150, start_s=20)
+    assert trials[1] >= 30
+
+
+def test_a_kernel_that_gained_nothing_gives_way_to_one_with_less_at_stake(db, monkeypatch):
+    workloads = [*(family(width, weight=10) for width in range(1, 21)), family(99, "other")]
+    trials, _ = tune_on_a_clock(db, monkeypatch, lambda *_: 100, workloads, 60)
+    assert list(trials)[:3] == [1, 2, 99]  # The second began to compile before the first had its result.

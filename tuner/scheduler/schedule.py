@@ -22,7 +22,7 @@ from kernelpick.tuner.executors.workers import Fleet, Worker, together
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.family.ledger import Ledger, timing_of
 from kernelpick.tuner.promotion.report import FamilyResult, family_result
-from kernelpick.tuner.scheduler.stakes import ScratchLedger, Times, stakes, time_holders
+from kernelpick.tuner.scheduler.stakes import ScratchLedger, Times, expected_savings, stakes, time_holders
 from kernelpick.tuner.scheduler.turn import Slot
 from kernelpick.tuner.search.loop import FamilySearch, shares
 
@@ -59,7 +59,7 @@ class Schedule:
         self._campaign, self._plans, self._fleet = campaign, plans, fleet
         self._store, self._served, self._tick, self._retry_failed = store, served, tick, retry_failed
         self._benches: dict[tuple[Ledger, Worker], Bench] = {}
-        self._searches: dict[Bench, FamilySearch] = {}
+        self._searches: dict[int, FamilySearch] = {}  # Those that have begun to compile.
         self._last_loss = ""
         self._parts = [parts_of(plan.spec, machine.ops) for plan in plans]
         wholes = sum(map(bool, self._parts))
@@ -148,15 +148,16 @@ class Schedule:
         return times
 
     def _deal(self, times: Sequence[Times], end: float, tune_family: TuneFamily, threads: ThreadPoolExecutor) -> None:
-        at_stake = stakes(self._plans, times)
+        at_stake, waiting = stakes(self._plans, times), list(range(len(self._plans)))
         ordinary = [index for index, parts in enumerate(self._parts) if not parts]
-        share = dict(zip(ordinary, shares([at_stake[index] for index in ordinary]), strict=True))
-        # A family that could not even be timed goes last, since it may take all that is left.
-        waiting = sorted(range(len(self._plans)), key=lambda i: (i in share, not times[i], -share.get(i, 0), i))
         running: dict[Future[FamilyResult], _Turn] = {}
         while running or (waiting and self._workers):
             if self._fleet.halted.is_set():
                 raise Halted
+            savings = expected_savings(self._plans, self.results)
+            share = dict(zip(ordinary, shares([at_stake[i] * savings[i] for i in ordinary]), strict=True))
+            # A family that could not even be timed goes last, since it may take all that is left.
+            waiting.sort(key=lambda i: (i in share, i not in self._searches, not times[i], -share.get(i, 0), i))
             free = [worker for worker in self._workers if all(turn.worker is not worker for turn in running.values())]
             for worker in free[: len(waiting)]:
                 worker.builder.set_busy(True)  # All before any starts, so that each sees its true share of the cores.
@@ -181,7 +182,7 @@ class Schedule:
                     length_s = min(left_s, max(EFFORT.least_slot_s, spare_s * share[index] / shared))
                 most_s = max(end - now, length_s) + EFFORT.grace_s + worker.runner.restart_s
                 ahead = functools.partial(self._compile_ahead, self._ready(waiting, []), worker)
-                slot = Slot(length_s, most_s, end, self._searches.pop(bench, None), ahead)
+                slot = Slot(length_s, most_s, end, self._searches.pop(index, None), ahead)
                 future = threads.submit(tune_family, bench, self._campaign, self._store, slot)
                 running[future] = _Turn(index, free.pop(0), now + length_s)
             for worker in free:
@@ -194,9 +195,7 @@ class Schedule:
                 except WorkerLost as error:
                     self._lose(worker, error)
                     worker.builder.cancel()
-                    waiting.insert(
-                        0, index
-                    )  # Its ledger goes with it, so only the measurement under way is done again.
+                    waiting.append(index)  # Its ledger goes with it, so only the measurement under way is done again.
 
     def _ready(self, waiting: Sequence[int], running: Sequence[int]) -> list[int]:
         unfinished = {self._plans[index].spec.name for index in (*waiting, *running)}
@@ -208,5 +207,5 @@ class Schedule:
             bench = self._bench(self._plans[index], self.ledgers[index], worker)
             if bench.sizes:
                 bench.catch_up(self._store)
-                self._searches[bench] = FamilySearch(bench, self._campaign, self._store, bench.sizes)
-                self._searches[bench].compile_ahead(_WAVES_AHEAD)
+                self._searches[index] = FamilySearch(bench, self._campaign, self._store, bench.sizes)
+                self._searches[index].compile_ahead(_WAVES_AHEAD)

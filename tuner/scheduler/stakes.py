@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from kernelpick.tuner.campaign.plan import FamilyPlan
+from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.executors.process import OutOfTime
 from kernelpick.tuner.family.bench import Bench
 from kernelpick.tuner.family.ledger import Ledger
+from kernelpick.tuner.promotion.report import FamilyResult
 
 Times = Mapping[int, float]
 
@@ -55,3 +59,22 @@ def stakes(plans: Sequence[FamilyPlan], times: Sequence[Times]) -> list[float]:
         sizes, latencies_us = zip(*sorted(own.items() or [(1, sum(known) / len(known))]), strict=True)
         found.append(float(np.interp(list(plan.weights), sizes, latencies_us) @ list(plan.weights.values())))
     return found
+
+
+def expected_savings(plans: Sequence[FamilyPlan], results: Mapping[int, FamilyResult]) -> list[float]:
+    """What scales each stake. A recorded kernel's families are expected to save as much as its tuned ones did.
+
+    Or one kernel at its floor, with a family for each of its engine's configs, would take most of a budget.
+    """
+    saved: dict[str, list[float]] = defaultdict(list)
+    for index, result in results.items():
+        weights = plans[index].weights
+        tuned = [(weights[s.tokens] * s.latency_us, s.speedup) for s in result.sizes if s.latency_us and s.speedup]
+        if tuned:
+            saved[result.op].append(1 - sum(us for us, _ in tuned) / sum(us * speedup for us, speedup in tuned))
+    return [
+        max(EFFORT.least_saving, statistics.fmean(saved[plan.spec.name] or [EFFORT.untried_saving]))
+        if plan.spec.launch
+        else 1
+        for plan in plans
+    ]

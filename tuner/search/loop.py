@@ -133,10 +133,12 @@ class FamilySearch:
     def run(self, until: float, extra_s: float = 0) -> None:
         """Searches until every size is settled or exhausted, or until that moment on the bench's clock.
 
-        While it makes large gains, it goes on for up to `extra_s` more.
+        While it has measured little, or makes large gains, it goes on for up to `extra_s` more.
         """
-        covered, latest = False, until + extra_s
-        while self._bench.now() < until and not self._bench.obstacle:
+        covered, latest, measured = False, until + extra_s, 0
+        while self._bench.now() < (end := latest if measured < EFFORT.least_searched else until):
+            if self._bench.obstacle:
+                return
             self.compile_ahead()
             if not self._in_flight:
                 if covered:
@@ -145,9 +147,9 @@ class FamilySearch:
                 continue
             if not any(future.done() for future, _ in self._in_flight.values()):
                 self._bench.measure_floors()  # The device would stand idle while the first candidates compile.
-            wait([future for future, _ in self._in_flight.values()], max(0, until - self._bench.now()), FIRST_COMPLETED)
+            wait([future for future, _ in self._in_flight.values()], max(0, end - self._bench.now()), FIRST_COMPLETED)
             if ready := next((c for c, (future, _) in self._in_flight.items() if future.done()), None):
-                before = sum(self._stakes(self._sizes))
+                before, measured = sum(self._stakes(self._sizes)), measured + 1
                 self._measure(ready)
                 if sum(self._stakes(self._sizes)) < (1 - EFFORT.large_gain) * before:
                     until = max(until, min(latest, self._bench.now() + EFFORT.after_large_gain_s))
