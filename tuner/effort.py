@@ -27,7 +27,7 @@ class Effort:
     most_extra: float = 0.25
     # The share of its time that such a kernel is expected to save: before any of its families is tuned, and at least.
     untried_saving: float = 0.25
-    least_saving: float = 0.005
+    least_saving: float = 0.05
 
     # The search. Patience is a tenth of a size's candidates, within these. A small space is measured whole.
     patience: tuple[int, int] = (12, 32)

@@ -69,6 +69,7 @@ class TritonKernel:
         self.dotted = f"{self.module}.{attribute}"
         parameters = inspect.signature(self.function).parameters
         self.parameters = list(parameters)
+        self.takes_all_by_place = all(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters.values())
         self._variables = {name for name, p in parameters.items() if "constexpr" not in str(p.annotation)}
         self.defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 

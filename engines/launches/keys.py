@@ -30,9 +30,6 @@ def key_for(declared: Declared, args: Args, kwargs: Kwargs) -> Key:
             parts.append(read)
         elif isinstance(given[name], torch.Tensor):
             parts.append(f"{read}.dtype")
-        elif not isinstance(given[name], int | float):
-            parts.append(f"trait({read})")
-        # An integer that every call must give is passed over. It can be neither a tensor nor left out.
-        elif name in kernel.defaults or isinstance(given[name], float):
-            parts.append(f"type({read})")
+        else:
+            parts.append(f"type({read})" if isinstance(given[name], int | float) else f"trait({read})")
     return cast("Key", eval(f"lambda args, kwargs: ({''.join(f'{part}, ' for part in parts)})", {"trait": trait}))

@@ -148,7 +148,7 @@ class OverriddenKernel:
         kernel, rest = self._kernel, self._kernel.parameters[placed:]
         by_name = {name: kernel.defaults[name] for name in rest if name in kernel.defaults and name not in kwargs}
         given = kwargs | (by_name := by_name | decision.by_name)
-        if len(kwargs) < _MANY_KEYWORDS or len(rest) < 2 or not given.keys() >= set(rest):
+        if len(kwargs) < _MANY_KEYWORDS or len(rest) < 2 or set(rest) - given.keys() or not kernel.takes_all_by_place:
             return decision
         if kernel.tuner or kernel.layer.pre_run_hooks or not self._compile_options.isdisjoint(rest):
             return decision

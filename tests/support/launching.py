@@ -87,6 +87,11 @@ def staged(x, out, a, b, c, d, e, num_stages: tl.constexpr):
     tl.store(out, tl.load(x) + a + b + c + d + e)
 
 
+@triton.jit
+def starred(x, out, a, b, c, d, e, *, WIDTH: tl.constexpr):
+    tl.store(out, tl.load(x) + a + b + c + d + e)
+
+
 def _prune(configs, named, **options):
     return [config for config in configs if config.kwargs["BLOCK"] <= (named | options)["width"]]
 

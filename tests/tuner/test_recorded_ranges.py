@@ -95,11 +95,11 @@ def test_the_first_build_of_a_recorded_launch_starts_every_compiling_child():
     assert sorted(jobs) == ["BuildJob"] * 2 + ["CompilableJob"] * 2
 
 
-def tune_on_a_clock(db, monkeypatch, latency_us, workloads, budget, start_s=0):
+def tune_on_a_clock(db, monkeypatch, latency_us, workloads, budget, start_s=0, **changes):
     """A candidate's trial takes a quarter of a second. Gives the families in the order of their turns, and the time."""
     op = recorded_op("against_stock")
     wide = replace(op.variants["against_stock"], params={"tile": Param(list(range(1, 400)))})
-    device = Device(op := replace(op, variants=op.variants | {"against_stock": wide}), latency_us)
+    device = Device(op := replace(op, variants=op.variants | {"against_stock": wide}, **changes), latency_us)
     device.machine.ops["other"] = replace(op, name="other")
     trial, widths = device.trial, []
     device.trial = lambda job, end: widths.extend([job.shape["width"]] * bool(job.candidate.config)) or trial(job, end)
@@ -114,12 +114,19 @@ def family(width, op="tiled", weight=1):
     return Workload(op=op, tokens=[32], shape={"width": width}, weight=[weight])
 
 
-def test_only_a_search_that_keeps_gaining_goes_far_beyond_its_share(db, monkeypatch):
-    def latency_us(config, shape):
-        return 100 * 0.9 ** (config.get("tile", 0) // 20 if shape["width"] == 1 else 0)
+def first_keeps_gaining(config, shape):
+    return 100 * 0.9 ** (config.get("tile", 0) // 20 if shape["width"] == 1 else 0)
 
-    trials, elapsed_s = tune_on_a_clock(db, monkeypatch, latency_us, list(map(family, range(1, 13))), 100)
+
+def test_only_a_search_that_keeps_gaining_goes_far_beyond_its_share(db, monkeypatch):
+    trials, elapsed_s = tune_on_a_clock(db, monkeypatch, first_keeps_gaining, list(map(family, range(1, 13))), 100)
     assert trials.pop(1) > 100 and max(trials.values()) < 40 and elapsed_s < 105
+
+
+def test_an_op_that_is_not_recorded_keeps_to_its_share(db, monkeypatch):
+    families = list(map(family, range(1, 13)))
+    trials, _ = tune_on_a_clock(db, monkeypatch, first_keeps_gaining, families, 100, launch=None)
+    assert len(trials) == 12 and trials[1] < 25
 
 
 def test_a_search_whose_compilers_start_late_still_measures_some(db, monkeypatch):
@@ -128,6 +135,6 @@ def test_a_search_whose_compilers_start_late_still_measures_some(db, monkeypatch
 
 
 def test_a_kernel_that_gained_nothing_gives_way_to_one_with_less_at_stake(db, monkeypatch):
-    workloads = [*(family(width, weight=10) for width in range(1, 21)), family(99, "other")]
+    workloads = [*(family(width, weight=4) for width in range(1, 21)), family(99, "other")]
     trials, _ = tune_on_a_clock(db, monkeypatch, lambda *_: 100, workloads, 60)
     assert list(trials)[:3] == [1, 2, 99]  # The second began to compile before the first had its result.

@@ -100,15 +100,32 @@ def test_many_keywords_go_on_by_place_with_each_calls_own_values(program, serve)
     assert [call.kwargs for call in run.call_args_list] == options
 
 
-def test_a_parameter_that_is_an_option_too_stays_a_keyword(program, serve):
-    def launch():
-        program.staged[(1,)](x=program.random(1), out=program.random(1), a=1, b=2, c=3, d=4, e=5, num_stages=3)
+@pytest.mark.parametrize("why", ["an option", "a hook", "keyword-only"])
+def test_keywords_stay_where_that_matters(program, serve, why):
+    kernel, name = (program.starred, "WIDTH") if why == "keyword-only" else (program.staged, "num_stages")
+    if why == "a hook":
+        kernel, name = program.blend, "f"
+        kernel.add_pre_run_hook(lambda **named: None)
 
-    serve(launch, "against_stock", num_stages=1)
+    def launch():
+        kernel[(1,)](x=program.random(16), out=program.random(16), a=1, b=2, c=3, d=4, e=5, **{name: 3})
+
+    with mock.patch("triton.runtime.interpreter.GridExecutor"):
+        serve(launch, "against_stock", num_warps=2)
     override()
     with mock.patch.object(InterpretedFunction, "run", autospec=True) as run:
         launch()
-    assert run.call_args.kwargs["num_stages"] == 1
+    assert run.call_args.kwargs["num_warps"] == 2 and name in run.call_args.kwargs
+
+
+def test_a_tensor_in_an_integers_place_is_another_family(program, serve, launches):
+    x = program.random(64)
+    serve(lambda: program.scale[(2,)](x, x.clone(), 32, 2, 16), "against_stock", num_warps=1)
+    override()
+    with mock.patch("triton.runtime.interpreter.GridExecutor"):
+        for factor in (2, x):
+            program.scale[(2,)](x, x, 32, factor, 16)
+    assert [each.get("num_warps") for each in launches[-2:]] == [1, None]
 
 
 def test_an_autotuned_kernel_does_not_benchmark_where_it_has_a_winner(program, serve, launches):
