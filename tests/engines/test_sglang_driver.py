@@ -1,7 +1,9 @@
 """What `compare` and `accelerate` do with SGLang."""
 
 import json
+import multiprocessing
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -97,6 +99,33 @@ def test_a_schedulers_failure_is_found_in_the_log(tmp_path):
         "[2026-01-01 00:00:00] Received sigquit from a child process.\n"
     )
     assert running.logged_cause(tmp_path / "log") == "torch.OutOfMemoryError: no room"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("release", real_sglang.RELEASES)
+def test_a_scheduler_that_dies_with_a_question_open_ends_the_engine(release, tmp_path):
+    assert real_sglang.call(release, ends_after_a_fatal_question, tmp_path)
+
+
+def ends_after_a_fatal_question(folder):
+    import plain_cpu
+
+    def ask():
+        os.setsid()
+        with engine_on(gpt_oss(folder)) as engine:
+            engine.generate([[1, 2]], 1)  # From here on, only SGLang's event loop hears of a failure.
+            asking.set()
+            engine._ask("no such question")
+
+    plain_cpu.prepare()
+    plain_cpu.fork()
+    asking, process = multiprocessing.Event(), multiprocessing.Process(target=ask)
+    process.start()
+    has_asked = asking.wait(180)
+    process.join(60)
+    if hangs := process.is_alive():
+        os.killpg(process.pid, signal.SIGKILL)
+    return has_asked and not hangs
 
 
 def check_every_measurement(folder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -106,7 +107,14 @@ class SglangEngine:
     def _ask(self, method: str, **arguments: object) -> Any:
         """Calls every scheduler. SGLang returns no result, so the first rank leaves its own in a file."""
         answer = Path(self._folder.name, "answer.json")
-        self.engine.collective_rpc(scheduler.METHOD, question=method, arguments=arguments, answer=str(answer))
+        call = functools.partial(
+            self.engine.collective_rpc, scheduler.METHOD, question=method, arguments=arguments, answer=str(answer)
+        )
+        if hasattr(self.engine, "send_to_rpc"):
+            # 0.5.17 waits on this socket, while only its event loop hears that a scheduler has died.
+            self.engine.loop.run_until_complete(asyncio.to_thread(call))
+        else:
+            call()
         return json.loads(answer.read_bytes())
 
     def _run(self, prompts: Prompts, count: int, temperature: float = 0.0, **options: Any) -> list[Any]:
