@@ -1,4 +1,4 @@
-"""What an override adds to a launch's host time: for a small kernel, and for vLLM's attention where that is installed.
+"""What an override adds to a launch's host time: for a small kernel in three forms, and for any vLLM's attention.
 
 Without a GPU, Triton binds the arguments as for an H100, and launches a kernel that does nothing.
 """
@@ -24,6 +24,7 @@ from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.document import Snapshot
 from kernelpick.core.snapshot.winners import Promotion, Subject, Winner
 from kernelpick.core.spec.fields import family_of
+from kernelpick.engines.decorator.definition import layers
 from kernelpick.engines.launches.declared import Declared, completed
 from kernelpick.engines.launches.kernel import TritonKernel
 from kernelpick.engines.launches.overridden import OverriddenKernel, attach, twin_of
@@ -44,6 +45,20 @@ def scale(x, out, n_elements, factor, BLOCK: tl.constexpr):
 def small() -> None:
     x = torch.ones(256, device=DEVICE)
     scale[(2,)](x, x.clone(), 256, 2.0, BLOCK=128)
+
+
+def grid_function() -> None:
+    x = torch.ones(256, device=DEVICE)
+    scale[lambda named: (256 // named["BLOCK"],)](x, x.clone(), 256, 2.0, BLOCK=128)
+
+
+CONFIGS = [triton.Config({"BLOCK": block}) for block in (128, 256)]
+tuned_scale = triton.autotune(CONFIGS, ["n_elements"], do_bench=lambda call, quantiles: [1.0])(scale)
+
+
+def autotuned() -> None:
+    x = torch.ones(256, device=DEVICE)
+    tuned_scale[lambda named: (256 // named["BLOCK"],)](x, x.clone(), 256, 2.0)
 
 
 def attention() -> None:
@@ -71,12 +86,10 @@ def host_us(sides: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def added_us(call: Callable[[], None]) -> float:
-    with mock.patch.object(triton.JITFunction, "run", autospec=True) as run:
+    with mock.patch.object(triton.KernelInterface, "__getitem__", autospec=True) as subscript:
         call()
-    (layer, *positional), kwargs = run.call_args
-    args, grid = tuple(positional), kwargs.pop("grid")
-    del kwargs["warmup"]
-    kernel = TritonKernel.around(layer, sys.modules[layer.fn.__module__])
+    (layer, grid), (args, kwargs) = subscript.call_args.args, subscript.return_value.call_args
+    kernel = TritonKernel.around(layer, sys.modules[list(layers(layer))[-1].__module__])
     tiles = next((own for own in SHIPPED if own.kernel == kernel.dotted and own.is_for(kernel.source)), None)
     named, target = kernel.named(args, kwargs), hardware.target_of(0 if DEVICE == "cuda" else -1)
     declared = Declared(kernel, completed(kernel, tiles, named))
@@ -104,7 +117,7 @@ def compile_nothing(function: Any, key: str, signature: object, device: int, *ot
 
 
 def main() -> None:
-    goals, calls = Goals(), [small]
+    goals, calls = Goals(), [small, grid_function, autotuned]
     if importlib.util.find_spec("vllm"):
         importlib.import_module("vllm.triton_utils")  # While Triton still has its own driver, which this looks for.
         calls.append(attention)

@@ -108,8 +108,12 @@ class TritonKernel:
     def grid(self, grid: Any, named: Kwargs, config: Any = None) -> Grid:
         """An autotuned kernel's is that of `config`, by default its first."""
         if self.tuner:
-            return grid_of(self.tuner.fn, grid, named | (config or self.tuner.configs[0]).all_kwargs())
+            return grid_of(self.tuner.fn, grid, named | (config.all_kwargs() if config else self._first_config))
         return grid_of(self.layer, grid, named)
+
+    @functools.cached_property
+    def _first_config(self) -> Kwargs:
+        return dict(self.layer.configs[0].all_kwargs())
 
     @functools.cached_property
     def tuner(self) -> Definition | None:

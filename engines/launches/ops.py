@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
+import math
 import os
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +18,7 @@ from typing import Any
 import torch
 
 from kernelpick.core.errors import InputError, KernelpickError, LeftAloneError
+from kernelpick.core.spec.fields import family_of
 from kernelpick.core.spec.op import OpSpec
 from kernelpick.core.values import Candidate, Values, content_hash
 from kernelpick.engines.launches.declared import Declared, completed
@@ -23,7 +26,7 @@ from kernelpick.engines.launches.kernel import TritonKernel
 from kernelpick.engines.launches.reading import Launch, Recorded, Recording
 from kernelpick.engines.launches.replay import REPLAY, Replay, buffers_of, named_arguments, tolerance_of
 from kernelpick.engines.launches.shipped import SHIPPED
-from kernelpick.engines.launches.tiles import Tiles
+from kernelpick.engines.launches.tiles import AXES, Tiles
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.launch import triton
 from kernelpick.kernels.authoring.op import Shape
@@ -100,6 +103,19 @@ def _without_values(launch: Launch) -> dict[str, Any]:
     return named_arguments(launch, [buffer.allocate(shared=False) for buffer in buffers_of(launch, _META)])
 
 
+def _tokens_tell_the_grid(declared: Declared, launches: Sequence[Launch]) -> bool:
+    """Whether each family's programs grow with its tokens, at most in proportion, to within a factor of two.
+
+    With a program for each sequence they do not, and the best tile for eight short ones may be the worst for one long.
+    """
+    seen: dict[Values, set[tuple[int, int]]] = defaultdict(set)
+    for launch in (launch for launch in launches if all(launch.grid)):
+        shape = declared.shape(_without_values(launch), launch.grid)
+        seen[family_of(shape)].add((shape["tokens"], math.prod(launch.grid)))
+    pairs = (pair for own in seen.values() for pair in itertools.combinations(sorted(own), 2))
+    return all(first <= 2 * second and second * few <= 2 * first * many for (few, first), (many, second) in pairs)
+
+
 @dataclass
 class RecordedKernels:
     """`notes` has, by kernel, why it is left alone or why its declaration is not used."""
@@ -131,6 +147,9 @@ def survey(folders: Sequence[Path], names: Sequence[str]) -> RecordedKernels:
                 raise LeftAloneError(group[0][1].left_alone or "none of its launches was recorded")
             kernel = _imported(group[0][1], modules)
             declared = Declared(kernel, completed(kernel, tiles, _without_values(launches[0][1])))
+            if not (tiles and tiles.sizes) and not _tokens_tell_the_grid(declared, [own for _, own in launches]):
+                sizes = {**declared.tiles.sizes, "programs": " * ".join(AXES)}
+                declared = Declared(kernel, replace(declared.tiles, sizes=sizes))
             found.kernels[name] = Replays(declared, launches)
         except Exception as error:  # The package's own code, on arguments from a file.
             if isinstance(error, InputError) and tiles in own:

@@ -16,7 +16,7 @@ from kernelpick.core.errors import KernelpickError
 from kernelpick.core.spec.checks import STOCK
 from kernelpick.core.spec.fields import family_of
 from kernelpick.core.values import Candidate, Values
-from kernelpick.engines.decorator.definition import Args, Kwargs, check_grid, will_not_launch
+from kernelpick.engines.decorator.definition import Args, Grid, Kwargs, check_grid, will_not_launch
 from kernelpick.engines.launches.declared import SIGNATURE, Declared
 from kernelpick.engines.launches.kernel import OPTIONS, tiles_name
 from kernelpick.engines.launches.keys import Key, key_for
@@ -27,7 +27,7 @@ _MANY_KEYWORDS = 8
 
 
 class _Decision(NamedTuple):
-    """Without a `candidate` the stock launch runs. `by_name` has the grid too.
+    """Without a `candidate` the stock launch runs. `by_name` has the grid too, or is empty to pass a call on as it is.
 
     An autotuned kernel's has a `config` in place of changes. With `in_order`, the keywords that are parameters go on
     by place, and the rest are `options`. Python takes longer to match dozens of keywords than an override does.
@@ -61,46 +61,43 @@ class OverriddenKernel:
         """`run` is Triton's own, and `given` the grid."""
         if self._epoch is not dispatch.current().decisions:
             self._decisions, self._epoch = {}, dispatch.current().decisions
-        kernel, grid = self._kernel, given
         try:
-            if callable(grid):
-                grid = kernel.grid(grid, kernel.named(args, kwargs))
             try:
-                take = self._keys[len(args), len(kwargs)]
-                decision = self._decisions[take, grid, self._device(), take(args, kwargs)]
+                decision = self._decisions[self._keys[len(args), len(kwargs)](given, args, kwargs)]
             except (KeyError, AttributeError, TypeError):
-                if (key := self._key(grid, args, kwargs)) not in self._decisions:
-                    self._decisions[key] = self._by_place(self._decide(grid, args, kwargs), len(args), kwargs)
+                if (key := self._key(given, args, kwargs)) not in self._decisions:
+                    self._decisions[key] = self._by_place(self._decide(given, args, kwargs), len(args), kwargs)
                 decision = self._decisions[key]
         except Exception as error:  # noqa: BLE001 - if it is the launch that is wrong, Triton says so.
             self._warn(f"{type(error).__name__}: {error}")
             return run(layer, *args, grid=given, warmup=False, **kwargs)
+        by_name, candidate, by_place, config, in_order, options = decision
         try:
-            if not kernel.tuner:
-                changed = _with(args, decision.by_place) if decision.by_place else args
-                if decision.in_order:
-                    return run(layer, *changed, *decision.in_order(kwargs | decision.by_name), **decision.options)
-                return run(layer, *changed, **kwargs | decision.by_name)
-            if decision.config:
-                own = check_grid(kernel.grid(given, kernel.named(args, kwargs), decision.config))
-                layer.best_config = decision.config  # A caller may size or sum its partial results by it.
-                return kernel.tuner.launch(decision.config, args, kwargs | {"grid": own, "warmup": False})
+            if config and (tuner := self._kernel.tuner):
+                layer.best_config = config  # A caller may size or sum its partial results by it.
+                checked = functools.partial(_checked, given) if callable(given) else given
+                return tuner.launch(config, args, kwargs | {"grid": checked, "warmup": False})
+            changed = _with(args, by_place) if by_place else args
+            if in_order:
+                return run(layer, *changed, *in_order(kwargs | by_name), **options)
+            if by_name:
+                return run(layer, *changed, **kwargs | by_name)
         except Exception as error:
-            if not (decision.candidate and will_not_launch(error)):
+            if not (candidate and will_not_launch(error)):
                 raise
-            self._warn(f"{decision.candidate} will not launch here ({type(error).__name__})")
+            self._warn(f"{candidate} will not launch here ({type(error).__name__})")
             if not isinstance(error, KernelpickError):  # Triton would compile it again at each size.
-                self._failed.add((family_of(self._shape(grid, args, kwargs)), decision.candidate))
-            self._decisions[self._key(grid, args, kwargs)] = _Decision({"grid": grid, "warmup": False})
+                self._failed.add((family_of(self._shape(given, args, kwargs)), candidate))
+            self._decisions[self._key(given, args, kwargs)] = _Decision({})
         return run(layer, *args, grid=given, warmup=False, **kwargs)
 
     def _key(self, grid: Any, args: Args, kwargs: Kwargs) -> Args:
         """The slow way, which tells apart calls that have other names or kinds of value."""
         form = *kwargs, *map(type, (*args, *kwargs.values()))
         if form not in self._keys:
-            self._keys[form] = key_for(self._declared, args, kwargs)
+            self._keys[form] = key_for(self._declared, self._device, args, kwargs)
         take = self._keys[len(args), len(kwargs)] = self._keys[form]
-        return take, tuple(grid), self._device(), take(args, kwargs)
+        return take(grid, args, kwargs)
 
     def _shape(self, grid: Any, args: Args, kwargs: Kwargs) -> Values:
         named = self._kernel.named(args, kwargs)
@@ -109,7 +106,8 @@ class OverriddenKernel:
     def _decide(self, grid: Any, args: Args, kwargs: Kwargs) -> _Decision:
         if len(self._decisions) >= dispatch.MAX_CACHED:
             self._epoch = None
-        stock = _Decision({"grid": grid, "warmup": False})
+        grid = self._kernel.grid(grid, self._kernel.named(args, kwargs)) if callable(grid) else grid
+        stock = _Decision({} if self._kernel.tuner else {"grid": grid, "warmup": False})
         embedding, target = dispatch.current().embedding(), hardware.target_of(self._device())
         snapshot, shape = embedding.snapshot, self._shape(grid, args, kwargs)
         spec = snapshot.ops.get(self._kernel.op)
@@ -183,6 +181,10 @@ class OverriddenKernel:
         if not self._has_warned:
             self._has_warned = True
             self._log.warning("kernelpick: %s: %s. The stock launch runs in its place", self._kernel.dotted, message)
+
+
+def _checked(grid: Callable[[Kwargs], Any], named: Kwargs) -> Grid:
+    return check_grid((*grid(named), 1, 1)[:3])
 
 
 def _with(args: Args, changes: Sequence[tuple[int, Any]]) -> Args:

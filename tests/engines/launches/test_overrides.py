@@ -1,5 +1,6 @@
 """A program's kernels with winners, under Triton's interpreter."""
 
+import functools
 import importlib
 import logging
 import sys
@@ -135,7 +136,7 @@ def test_an_autotuned_kernel_does_not_benchmark_where_it_has_a_winner(program, s
     launches.clear()
     program.run_negate(64)
     program.run_negate(70)
-    assert [(each["BLOCK"], each["num_warps"], each["EVEN"], each["grid"][0]) for each in launches] == [
+    assert [(each["BLOCK"], each["num_warps"], each["EVEN"], each["grid"](each)[0]) for each in launches] == [
         (32, 1, True, 2),
         (32, 1, False, 3),
     ]
@@ -189,6 +190,31 @@ def test_a_further_size_is_served_in_its_own_bucket_only(program, serve, launche
     for rows, warps in ((17, 1), (64, 1), (16, None), (65, None)):
         program.scale[(1,)](program.random(16), program.random(rows), 16, 1.0, 16)
         assert last(launches, "num_warps") == (warps,)
+
+
+@pytest.mark.parametrize(("recorded", "served"), [([(64, 1), (64, 40)], [1, None]), ([(16, 1), (64, 7)], [1, 1])])
+def test_a_grid_that_tokens_do_not_tell_has_winners_of_its_own(program, folder, launches, recorded, served):
+    def launch(tokens, programs):
+        program.scale[(programs,)](program.random(64), program.random(64), tokens, 2.0, 16)
+
+    del program.SCALE_TILES
+    record(folder, *(functools.partial(launch, *sizes) for sizes in recorded))
+    (replays,) = surveyed(folder, program.__file__).kernels.values()
+    assert len(replays.launches) == 2
+    replays.launches.popitem()
+    dispatch.use_snapshot(winning((replays, candidate_of(replays, "against_stock", num_warps=1))))
+    override()
+    for programs in (1, 40):
+        launch(64, programs)
+    assert [each.get("num_warps") for each in launches[-2:]] == served
+
+
+def test_an_autotuned_winner_whose_grid_is_too_large_gives_way(program, serve, caplog):
+    serve(program.run_negate, "against_stock", BLOCK=32)
+    override()
+    x, out = program.random(8), program.random(8)
+    program.negate[lambda named: (1, 1 if named["BLOCK"] == 8 else 1 << 16)](x, out, 8, width=32)
+    assert out.equal(-x) and "will not launch here (GridTooLarge)" in caplog.text
 
 
 @pytest.mark.parametrize(("edit", "warps"), [("* factor,  # A comment.\n mask", 1), ("* factor + 0, mask", None)])
