@@ -71,7 +71,9 @@ class Effort:
     cliff: float = 1.08  # Where it strays this far past a tiled kernel's time, the two get a final.
     resolution: int = 32  # Bisection stops at a gap of this fraction of the size.
     whole_resolution: int = 8
-    widest_recorded_gap: int = 4  # No size can be made between two recorded ones, so a range spans at most this ratio.
+    # No size can be made between two recorded ones. To span a greater ratio than this takes a large lead at both.
+    narrow_recorded_gap: int = 4
+    wide_gap_margin: float = 0.15
 
 
 EFFORT = Effort()

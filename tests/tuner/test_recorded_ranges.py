@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
+
 from kernelpick.cli.tune_report import print_report
 from kernelpick.core.spec.op import Default, Param, VariantSpec
 from kernelpick.core.values import Candidate, Values
@@ -40,15 +42,18 @@ def ranges(db, device, sizes):
     return [(w.low, w.high) for w in promotion.winners if w.candidate.variant != "stock"]
 
 
-def test_a_range_spans_only_narrow_gaps_that_were_won_at_both_ends(db):
-    device = Device(recorded_op("against_stock"), large_tiles_win)
-    assert ranges(db, device, [16, 32, 128, 1024, 2048]) == [(32, 128), (1024, 2048)]
+@pytest.mark.parametrize(("at_128_us", "spans"), [(50, [(32, 2048)]), (92, [(32, 128), (1024, 2048)])])
+def test_a_range_spans_gaps_that_were_won_at_both_ends_and_a_wide_one_only_by_far(db, at_128_us, spans):
+    def latency_us(config, shape):
+        return at_128_us if (config.get("tile"), shape["tokens"]) == (64, 128) else large_tiles_win(config, shape)
+
+    assert ranges(db, Device(recorded_op("against_stock"), latency_us), [16, 32, 128, 1024, 2048]) == spans
 
 
 def test_other_tiles_span_a_gap_only_after_an_odd_size(db):
     op = recorded_op("against_stock.tiles")
     assert ranges(db, Device(op, large_tiles_win), [32, 128]) == [(32, 32), (128, 128)]
-    assert ranges(db, Device(op, large_tiles_win), [32, 128, 999]) == [(32, 128), (999, 999)]
+    assert ranges(db, Device(op, large_tiles_win), [32, 128, 999]) == [(32, 999)]
 
 
 def test_another_recordings_times_are_not_reused(db):

@@ -14,14 +14,14 @@ from kernelpick.tuner.promotion.tuned_sizes import TunedSizes
 
 
 class RecordedRanges(TunedSizes):
-    """A narrow gap goes to a neighbour's winner that beat the stock launch at both its ends. Others stay stock."""
+    """A gap goes to a neighbour's winner that beat the stock launch at both its ends, and a wide one only by far."""
 
     def _connect(self, until: float) -> None:
         super()._connect(until)
         for low, high in itertools.pairwise(sorted(self._picks)):
             if high - low == 1:
                 self._joined.add((low, high))
-            elif high <= EFFORT.widest_recorded_gap * low:
+            else:
                 with contextlib.suppress(OutOfTime):
                     if proven := self._proven(low, high):
                         self._give(low, high, proven)
@@ -32,7 +32,8 @@ class RecordedRanges(TunedSizes):
         if not (stock and (neighbours := list(filter(self._handles_partial_tiles, neighbours)))):
             return None
         finals = [self._bench.final(tokens, neighbours, EFFORT.probe_rounds) for tokens in (low, high)]
-        ahead = [c for c in neighbours if all(c in f and judge.beats(f[c], f[stock], EFFORT.margin) for f in finals)]
+        margin = EFFORT.margin if high <= EFFORT.narrow_recorded_gap * low else EFFORT.wide_gap_margin
+        ahead = [c for c in neighbours if all(c in f and judge.beats(f[c], f[stock], margin) for f in finals)]
         return max(ahead, key=lambda c: sum(judge.lead(f[c], f[stock])[0] for f in finals), default=None)
 
     def _handles_partial_tiles(self, candidate: Candidate) -> bool:
