@@ -33,7 +33,8 @@ class Measurement:
 
     Attributes:
         times_ms: For each case, a step's time in each repeat.
-        logprobs: For each path, the same fixed tokens' log-probabilities. A decode path has the first of them.
+        logprobs: For each path, the same fixed tokens' log-probabilities. A decode path has the first of the
+            prefill's, and the long prompt its own.
         profiles: For each case, `busy_ms` and `launches` a step, the usual `pause_us` between two, and the `kernels`
             that took longest.
         experts: `total`, `top_k`, and how many of them each decode size `touched`.

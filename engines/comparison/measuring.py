@@ -15,11 +15,12 @@ from kernelpick.engines.comparison.engine import Engine, Generation
 from kernelpick.engines.comparison.job import Measurement
 
 REPEATS = 5
-PREFILL = "prefill"
+PREFILL, LONG_PROMPT = "prefill", "long prompt"
 # The steps around the timed ones: the prefill and the pipeline's filling, and its draining.
 _LEAD_STEPS, _TAIL_STEPS = 3, 1
 # Log-probabilities are compared for at least this many prompts on each path, at this many decoded positions.
 _SCORED_PROMPTS, _SCORED_STEPS = 32, 2
+_LONG_PROMPTS = 8
 _PROFILED_STEPS, _KERNELS_KEPT = 12, 24
 # A shorter pause between two launches is the device's own.
 _LAUNCH_GAP_NS = 3000
@@ -47,7 +48,7 @@ def measure(engine: Engine, requests: Sequence[int], found: Measurement) -> Iter
     for case in cases:
         engine.generate(prompts_for(engine, case.requests, case.prompt, "warm-up"), min(case.steps, 4) + 1)
     yield 0.1, "log-probabilities"
-    found.logprobs = score(engine, requests)
+    found.logprobs = score(engine, requests) | {LONG_PROMPT: _score_long_prompts(engine)}
     # Each repeat runs every case, so that a drift in clocks or load shows as noise.
     for done, (repeat, case) in enumerate(itertools.product(range(REPEATS), cases)):
         yield 0.2 + 0.7 * done / (REPEATS * len(cases)), f"{case.name}, repeat {repeat + 1} of {REPEATS}"
@@ -108,6 +109,12 @@ def score(engine: Engine, requests: Sequence[int], least: int = _SCORED_PROMPTS)
             for value in row[1:]  # The first comes from the prefill.
         ]
     return paths
+
+
+def _score_long_prompts(engine: Engine) -> list[float]:
+    """Each runs alone, as in the timed prefill, whose attention may have other winners than a batch of short ones."""
+    drawn = prompts_for(engine, _LONG_PROMPTS, engine.context + 1, "score")
+    return [value for row in drawn for value in engine.repeat_logprobs([row[:-1]], row[-1:], _SCORED_STEPS + 1)[0]]
 
 
 def _profile(engine: Engine, case: StepCase) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelpick.core.errors import InputError
 from kernelpick.engines.comparison.job import Measurement
-from kernelpick.engines.comparison.measuring import PREFILL
+from kernelpick.engines.comparison.measuring import LONG_PROMPT, PREFILL
 
 # Student's t for 95% of five repeats.
 _COVERAGE = 2.78
@@ -135,7 +135,8 @@ def agreement(stock: Mapping[str, Sequence[float]], tuned: Mapping[str, Sequence
     whole = stock[PREFILL]
     centre = sum(whole) / len(whole)
     spread = sum(abs(value - centre) for value in whole) / len(whole) or math.nan
-    within = [abs(a - b) for name, path in stock.items() if name != PREFILL for a, b in zip(path, whole, strict=False)]
+    decodes = (path for name, path in stock.items() if name not in (PREFILL, LONG_PROMPT))
+    within = [abs(a - b) for path in decodes for a, b in zip(path, whole, strict=False)]
     own = _figure(sum(within) / len(within) / spread)
     limit = round(min(max(_LEAST_LIMIT, _TIMES_OWN * (own or 0)), _MOST_LIMIT), 4)
     paths = []

@@ -64,6 +64,7 @@ def test_compare_reports_steps_without_their_prefill_and_keeps_stock_stock(tmp_p
         ({"speedup": 0.8}, "decode 1 is slower: 0.80x"),
         ({"error": 0.5}, "error: the log-probabilities disagree in decode 4\n"),
         ({"error": "NaN"}, "error: the log-probabilities disagree in decode 4\n"),
+        ({"long_error": 0.5}, "error: the log-probabilities disagree in long prompt\n"),
         ({"fault": "start"}, "the tuned engine failed while starting: torch.OutOfMemoryError: 3 GiB are missing. Its"),
     ],
 )

@@ -73,6 +73,7 @@ class ToyEngine:
 
     def repeat_logprobs(self, prompts, tokens, count):
         error = self.options.get("error", 0) if len(prompts) == 4 else 0
+        error += self.options.get("long_error", 0) * (len(prompts[0]) == self.context)
         pairs = zip(prompts, tokens, strict=True)
         return [[self._logprob(row + [token] * (n + 1)) + error for n in range(count)] for row, token in pairs]
 
