@@ -55,6 +55,10 @@ class _RecordedOp(Op):
         spec: OpSpec = self.described
         return spec
 
+    def is_cold_once(self, arguments: Mapping[str, Any]) -> bool:
+        replay: Replay = arguments[REPLAY]
+        return replay.has_large_buffer
+
 
 class Replays:
     """One kernel's. Of the `launches` that have one shape, the most frequent stands for all."""

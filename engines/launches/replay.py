@@ -93,6 +93,7 @@ class Replay:
         by_size = sorted(self._buffers, key=lambda buffer: -buffer.nbytes)
         memory = {buffer: buffer.allocate(shared=buffer.nbytes > _MAX_ROTATED_BYTES) for buffer in by_size}
         self._memory = [memory[buffer] for buffer in self._buffers]
+        self.has_large_buffer = any(buffer.nbytes > _MAX_ROTATED_BYTES for buffer in by_size)
         self._own: list[int] = []
         self.wanted: dict[str, torch.Tensor] = {}
         if device.type != "meta":

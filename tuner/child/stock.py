@@ -53,7 +53,10 @@ class Stock:
             case = self.new_case(op, shape)
             # Always the same seed, so that a resumed run times the same work.
             arguments = op.inputs(shape, Inputs(self._device))
-            prepared = Prepared(case, self._timer.cold_calls(arguments, op.cold, op.bytes_read(arguments)))
+            calls = self._timer.cold_calls(arguments, op.cold, op.bytes_read(arguments))
+            # Weights that are too large to copy are cold only for the first call after a sample's flush.
+            is_cold_once = hasattr(op, "is_cold_once") and op.is_cold_once(arguments)
+            prepared = Prepared(case, calls[:1] if is_cold_once else calls)
         self._held[shape["tokens"]] = prepared
         return prepared
 

@@ -21,6 +21,8 @@ from kernelpick.tuner.child.check import Case
 from kernelpick.tuner.child.compiler import Compiler
 from kernelpick.tuner.child.jobs import BuildJob, TrialJob
 from kernelpick.tuner.child.measurer import Measurer
+from kernelpick.tuner.child.stock import Stock
+from kernelpick.tuner.child.timing import MAX_CALLS, Timer
 from tests.support.recorded import candidate_of, record, surveyed
 
 
@@ -77,6 +79,13 @@ def test_the_largest_buffer_is_allocated_first(program, folder):
     with mock.patch("torch.empty", side_effect=torch.empty) as empty:
         op.inputs(shape, Inputs("meta"))
     assert empty.call_args_list[0].args == (2**32,)
+
+
+@pytest.mark.parametrize(("most_bytes", "calls"), [(1 << 20, MAX_CALLS), (1 << 14, 1)])
+def test_a_table_too_large_to_rotate_is_timed_one_launch_to_a_flush(program, folder, most_bytes, calls):
+    _, op, shape = replayed(program, folder, program.run_embed)
+    with mock.patch("kernelpick.engines.launches.replay._MAX_ROTATED_BYTES", most_bytes):
+        assert len(Stock("cpu", Timer(1 << 16, 1 << 30)).get(op, shape).calls) == calls
 
 
 def test_a_large_cache_is_compiled_for_as_one_on_amd(program, folder):
