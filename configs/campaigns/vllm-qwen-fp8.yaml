@@ -14,6 +14,8 @@ workloads:
   - {op: vllm.fp8_linear, shape: {n: 2048, k: 4096, x_scale: pow2, kernel: deepgemm, release: "0.26"}, tokens: *decode}
   - {op: vllm.fp8_linear, shape: {n: 1024, k: 2048, x_scale: pow2, kernel: deepgemm, release: "0.26"}, tokens: *decode}
   - {op: vllm.fp8_linear, shape: {n: 2048, k: 512, x_scale: pow2, kernel: deepgemm, release: "0.26"}, tokens: *decode}
+  - {op: vllm.linear, shape: {n: 151936, k: 5120, release: "0.26"}, tokens: *decode}
+  - {op: vllm.linear, shape: {n: 248320, k: 2048, release: "0.26"}, tokens: *decode}
   - {op: vllm.linear, shape: {n: 256, k: 2048, release: "0.26"}, tokens: *decode}
   - {op: vllm.linear, shape: {n: 64, k: 2048, release: "0.26"}, tokens: *decode}
   - {op: vllm.linear, shape: {n: 1, k: 2048, release: "0.26"}, tokens: *decode}
