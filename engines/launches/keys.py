@@ -18,7 +18,7 @@ Key = Callable[[Any, Args, Kwargs], Args]
 def key_for(declared: Declared, device: Callable[[], int], args: Args, kwargs: Kwargs) -> Key:
     """For calls with as many arguments by place and by name. With others it raises `KeyError` or `AttributeError`.
 
-    It is one generated expression, as Triton's own binder is, since a loop takes three times as long. All that goes
+    It is one generated expression, as Triton's own binder is, since it runs at every launch. All that goes
     into it is numbers, and the quoted names of parameters and keywords.
     """
     kernel, origins = declared.kernel, declared.origins.values()

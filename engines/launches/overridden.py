@@ -106,7 +106,7 @@ class OverriddenKernel:
     def _decide(self, grid: Any, args: Args, kwargs: Kwargs) -> _Decision:
         if len(self._decisions) >= dispatch.MAX_CACHED:
             self._epoch = None
-        grid = self._kernel.grid(grid, self._kernel.named(args, kwargs)) if callable(grid) else grid
+        grid = self._kernel.grid(grid, self._kernel.named(args, kwargs)) if callable(grid) else tuple(grid)
         stock = _Decision({} if self._kernel.tuner else {"grid": grid, "warmup": False})
         embedding, target = dispatch.current().embedding(), hardware.target_of(self._device())
         snapshot, shape = embedding.snapshot, self._shape(grid, args, kwargs)

@@ -82,6 +82,16 @@ def test_a_winner_runs_in_its_range_and_family_and_nowhere_else(program, serve, 
     assert type(program.add) is InterpretedFunction
 
 
+def test_a_grid_that_is_a_list_may_be_changed_afterwards(program, serve, launches):
+    serve(program.run_scale, "against_stock", low=1000)
+    override()
+    x, grid = program.random(64), [4]
+    program.scale[grid](x, x, 64, 1.0, 16)
+    grid[0] = 1
+    program.scale[[4]](x, x, 64, 1.0, 16)
+    assert launches[-1]["grid"][0] == 4
+
+
 def test_many_keywords_go_on_by_place_with_each_calls_own_values(program, serve):
     x, out = program.random(16), program.random(16)
 
