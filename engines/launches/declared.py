@@ -15,7 +15,7 @@ from kernelpick.engines.decorator.definition import Grid, Kwargs, check_grid
 from kernelpick.engines.decorator.shapes import TOKEN_NAMES, free_name
 from kernelpick.engines.launches.arguments import encode, trait
 from kernelpick.engines.launches.kernel import OPTIONS, TritonKernel
-from kernelpick.engines.launches.tiles import AXES, Tiles
+from kernelpick.engines.launches.tiles import AXES, PROGRAMS, Tiles
 
 # The hash of what a launch is compiled with: its constants, options and dtypes.
 SIGNATURE = "signature"
@@ -41,7 +41,7 @@ def completed(kernel: TritonKernel, tiles: Tiles | None, named: Kwargs) -> Tiles
     if tiles.space and kernel.tuner:
         raise InputError(f"the tiles of {kernel.dotted}: it is autotuned, so its configs are its space; declare none")
     numbers = [name for name, value in named.items() if _is_size(value) and not isinstance(value, bool)]
-    sizes = tiles.sizes or {"tokens": next((name for name in TOKEN_NAMES if name in numbers), " * ".join(AXES))}
+    sizes = tiles.sizes or {"tokens": next((name for name in TOKEN_NAMES if name in numbers), PROGRAMS)}
     usual = [*(kernel.tuner.keys if kernel.tuner else ()), *(name for name in _WIDTHS if name in numbers)]
     keys = tiles.keys or [name for name in dict.fromkeys(usual) if name in named and name not in sizes.values()]
     return dataclasses.replace(tiles, sizes=sizes, keys=[name for name in keys if name not in tiles.space])

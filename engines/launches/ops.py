@@ -26,7 +26,7 @@ from kernelpick.engines.launches.kernel import TritonKernel
 from kernelpick.engines.launches.reading import Launch, Recorded, Recording
 from kernelpick.engines.launches.replay import REPLAY, Replay, buffers_of, named_arguments, tolerance_of
 from kernelpick.engines.launches.shipped import SHIPPED
-from kernelpick.engines.launches.tiles import AXES, Tiles
+from kernelpick.engines.launches.tiles import PROGRAMS, Tiles
 from kernelpick.kernels import Inputs, Op, Tolerance, Variant
 from kernelpick.kernels.authoring.launch import triton
 from kernelpick.kernels.authoring.op import Shape
@@ -107,15 +107,14 @@ def _without_values(launch: Launch) -> dict[str, Any]:
     return named_arguments(launch, [buffer.allocate(shared=False) for buffer in buffers_of(launch, _META)])
 
 
-def _tokens_tell_the_grid(declared: Declared, launches: Sequence[Launch]) -> bool:
+def _tokens_tell_the_grid(replays: Replays) -> bool:
     """Whether each family's programs grow with its tokens, at most in proportion, to within a factor of two.
 
     With a program for each sequence they do not, and the best tile for eight short ones may be the worst for one long.
     """
     seen: dict[Values, set[tuple[int, int]]] = defaultdict(set)
-    for launch in (launch for launch in launches if all(launch.grid)):
-        shape = declared.shape(_without_values(launch), launch.grid)
-        seen[family_of(shape)].add((shape["tokens"], math.prod(launch.grid)))
+    for shape, launches in replays.launches.items():
+        seen[family_of(shape)].update((shape["tokens"], math.prod(launch.grid)) for _, launch in launches)
     pairs = (pair for own in seen.values() for pair in itertools.combinations(sorted(own), 2))
     return all(first <= 2 * second and second * few <= 2 * first * many for (few, first), (many, second) in pairs)
 
@@ -151,10 +150,11 @@ def survey(folders: Sequence[Path], names: Sequence[str]) -> RecordedKernels:
                 raise LeftAloneError(group[0][1].left_alone or "none of its launches was recorded")
             kernel = _imported(group[0][1], modules)
             declared = Declared(kernel, completed(kernel, tiles, _without_values(launches[0][1])))
-            if not (tiles and tiles.sizes) and not _tokens_tell_the_grid(declared, [own for _, own in launches]):
-                sizes = {**declared.tiles.sizes, "programs": " * ".join(AXES)}
-                declared = Declared(kernel, replace(declared.tiles, sizes=sizes))
-            found.kernels[name] = Replays(declared, launches)
+            replays = Replays(declared, launches)
+            if not (tiles and tiles.sizes) and not _tokens_tell_the_grid(replays):
+                sizes = {**declared.tiles.sizes, "programs": PROGRAMS}
+                replays = Replays(Declared(kernel, replace(declared.tiles, sizes=sizes)), launches)
+            found.kernels[name] = replays
         except Exception as error:  # The package's own code, on arguments from a file.
             if isinstance(error, InputError) and tiles in own:
                 raise

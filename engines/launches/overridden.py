@@ -16,7 +16,7 @@ from kernelpick.core.errors import KernelpickError
 from kernelpick.core.spec.checks import STOCK
 from kernelpick.core.spec.fields import family_of
 from kernelpick.core.values import Candidate, Values
-from kernelpick.engines.decorator.definition import Args, Grid, Kwargs, check_grid, will_not_launch
+from kernelpick.engines.decorator.definition import Args, Grid, Kwargs, check_grid, grid_of, will_not_launch
 from kernelpick.engines.launches.declared import SIGNATURE, Declared
 from kernelpick.engines.launches.kernel import OPTIONS, tiles_name
 from kernelpick.engines.launches.keys import Key, key_for
@@ -66,7 +66,7 @@ class OverriddenKernel:
                 decision = self._decisions[self._keys[len(args), len(kwargs)](given, args, kwargs)]
             except (KeyError, AttributeError, TypeError):
                 if (key := self._key(given, args, kwargs)) not in self._decisions:
-                    self._decisions[key] = self._by_place(self._decide(given, args, kwargs), len(args), kwargs)
+                    self._decisions[key] = self._put_in_order(self._decide(given, args, kwargs), len(args), kwargs)
                 decision = self._decisions[key]
         except Exception as error:  # noqa: BLE001 - if it is the launch that is wrong, Triton says so.
             self._warn(f"{type(error).__name__}: {error}")
@@ -141,14 +141,15 @@ class OverriddenKernel:
         ]
         return _Decision(changes | {"grid": grid, "warmup": False}, candidate, by_place)
 
-    def _by_place(self, decision: _Decision, placed: int, kwargs: Kwargs) -> _Decision:
+    def _put_in_order(self, decision: _Decision, placed: int, kwargs: Kwargs) -> _Decision:
         """Not where a hook would see the difference, or the compiler, which looks for its options among keywords."""
         kernel, rest = self._kernel, self._kernel.parameters[placed:]
-        by_name = {name: kernel.defaults[name] for name in rest if name in kernel.defaults and name not in kwargs}
-        given = kwargs | (by_name := by_name | decision.by_name)
-        if len(kwargs) < _MANY_KEYWORDS or len(rest) < 2 or set(rest) - given.keys() or not kernel.takes_all_by_place:
+        if kernel.tuner or len(kwargs) < _MANY_KEYWORDS or len(rest) < 2 or not kernel.takes_all_by_place:
             return decision
-        if kernel.tuner or kernel.layer.pre_run_hooks or not self._compile_options.isdisjoint(rest):
+        defaults = {name: kernel.defaults[name] for name in rest if name in kernel.defaults and name not in kwargs}
+        by_name = defaults | decision.by_name
+        given = kwargs | by_name
+        if set(rest) - given.keys() or kernel.layer.pre_run_hooks or not self._compile_options.isdisjoint(rest):
             return decision
         options = {name: value for name, value in given.items() if name not in rest}
         return decision._replace(by_name=by_name, in_order=operator.itemgetter(*rest), options=options)
@@ -184,7 +185,7 @@ class OverriddenKernel:
 
 
 def _checked(grid: Callable[[Kwargs], Any], named: Kwargs) -> Grid:
-    return check_grid((*grid(named), 1, 1)[:3])
+    return check_grid(grid_of(None, grid(named), named))
 
 
 def _with(args: Args, changes: Sequence[tuple[int, Any]]) -> Args:

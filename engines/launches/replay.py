@@ -80,6 +80,10 @@ def buffers_of(launch: Launch, device: torch.device) -> list[Buffer]:
     return buffers
 
 
+def _is_large(buffer: Buffer) -> bool:
+    return buffer.nbytes > _MAX_ROTATED_BYTES
+
+
 class Replay:
     """A launch's inputs that are only read, and small, are arguments of its op, so that timing rotates their copies.
 
@@ -91,9 +95,9 @@ class Replay:
         self._buffers, self._written = buffers_of(launch, device), list[_Written]()
         # The largest first, or a small one would split the block that the last family's KV cache has left.
         by_size = sorted(self._buffers, key=lambda buffer: -buffer.nbytes)
-        memory = {buffer: buffer.allocate(shared=buffer.nbytes > _MAX_ROTATED_BYTES) for buffer in by_size}
+        memory = {buffer: buffer.allocate(shared=_is_large(buffer)) for buffer in by_size}
         self._memory = [memory[buffer] for buffer in self._buffers]
-        self.has_large_buffer = any(buffer.nbytes > _MAX_ROTATED_BYTES for buffer in by_size)
+        self.has_large_buffer = any(map(_is_large, self._buffers))
         self._own: list[int] = []
         self.wanted: dict[str, torch.Tensor] = {}
         if device.type != "meta":
@@ -138,7 +142,7 @@ class Replay:
                 buffer.fill(memory)
                 self._written.append(_Written(place, buffer, rows, rows_of(memory)[rows]))
             is_argument = buffer.name in self._declared.kernel.parameters
-            if len(rows) or buffer.is_index or buffer.nbytes > _MAX_ROTATED_BYTES or not is_argument:
+            if len(rows) or buffer.is_index or _is_large(buffer) or not is_argument:
                 self._own.append(place)
 
     def _cannot_judge(self) -> str | None:

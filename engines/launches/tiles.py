@@ -12,6 +12,7 @@ from kernelpick.core.errors import InputError, show, unknown
 from kernelpick.core.spec.rules import parse_rule
 
 AXES = ("grid0", "grid1", "grid2")
+PROGRAMS = " * ".join(AXES)
 STOCK_PREFIX = "stock_"
 _DIMENSION = re.compile(r"(.+)_([0-9])")
 
