@@ -23,6 +23,15 @@ def tiled_op(source="v1", **space):
     return OpSpec("tiled", "", [Field("width", default=64)], {"tiled": variant}, [Default("tiled", {})])
 
 
+def recorded_op(variant, recording="first"):
+    variants = {
+        "stock": VariantSpec("stock", "v1", {}, compiles=True),
+        variant: VariantSpec(variant, "v1", {"tile": Param([16, 64])}, compiles=True),
+    }
+    launch = {"recording": recording}
+    return replace(tiled_op(), variants=variants, defaults=[Default("stock", {})], incumbent="stock", launch=launch)
+
+
 def staircase(config, shape):
     """Each row of tiles costs a launch and its work. Any other parameter is best at 5."""
     off = sum(abs(value - 5) for name, value in config.items() if name != "tile")
