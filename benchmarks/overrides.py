@@ -1,4 +1,4 @@
-"""What an override adds to a launch's host time: for a small kernel in three forms, and for any vLLM's attention.
+"""What an override adds to a launch's host time: for a small kernel in three forms, and vLLM's attention if installed.
 
 Without a GPU, Triton binds the arguments as for an H100, and launches a kernel that does nothing.
 """
