@@ -54,3 +54,14 @@ def test_a_kernel_that_gained_nothing_gives_way_to_one_with_less_at_stake(db, mo
     workloads = [*(family(width, weight=4) for width in range(1, 21)), family(99, "other")]
     trials, _ = tune_on_a_clock(db, monkeypatch, lambda *_: 100, workloads, 60)
     assert list(trials)[:3] == [1, 2, 99]  # The second began to compile before the first had its result.
+
+
+def test_a_search_that_went_beyond_its_share_still_has_time_for_the_finals_of_every_size(db, monkeypatch):
+    def slow(config, shape):  # A quick kernel's finals are held whatever the time.
+        return 1000 * first_keeps_gaining(config, shape)
+
+    first = Workload(op="tiled", tokens=[32, 64, 128], shape={"width": 1})
+    trials, _ = tune_on_a_clock(db, monkeypatch, slow, [first, *map(family, range(2, 7))], 60)
+    with Store(db) as store:
+        (promotion,) = (p for p in store.live_snapshot().promotions if p.subject.family.get("width") == 1)
+    assert trials[1] > 60 and [size for w in promotion.winners for size in w.latency_us] == [32, 64, 128]
