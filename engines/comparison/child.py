@@ -1,6 +1,6 @@
-"""The process that holds one engine: `python -m kernelpick.engines.comparison.child DRIVER JOB MEASUREMENT RECORD`.
+"""The process that holds one engine. It is run with `python -m`, and `DRIVER JOB MEASUREMENT RECORD PIPE`.
 
-`RECORD` has the variables under which to record its launches at the end, or none.
+`RECORD` has the variables under which to record its launches at the end, or none. `PIPE` closes with the parent.
 """
 
 from __future__ import annotations
@@ -17,13 +17,15 @@ from pathlib import Path
 
 from kernelpick.core.errors import InputError, KernelpickError
 from kernelpick.core.files import write_whole
+from kernelpick.core.lifetime import die_with_parent
 from kernelpick.engines.comparison.engine import Engine
 from kernelpick.engines.comparison.job import EngineJob, Measurement
 from kernelpick.engines.comparison.measuring import measure
 from kernelpick.engines.comparison.recording import record_steps
 
 
-def main(driver: str, job_text: str, output: str, record: str) -> None:
+def main(driver: str, job_text: str, output: str, record: str, pipe: str) -> None:
+    die_with_parent(int(pipe))
     job, found, began = EngineJob(**json.loads(job_text)), Measurement(), time.monotonic()
 
     def save() -> None:

@@ -39,12 +39,14 @@ def run_side(
     environment = {variable: value for variable, value in os.environ.items() if variable not in _SWITCHES}
     # A folder such as `kernels` where the user stands must not hide a package of the engine's.
     environment |= {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", **switches}
-    arguments = DRIVERS[job.engine], json.dumps(asdict(job)), str(output), json.dumps(record)
+    theirs, ours = os.pipe()
+    arguments = DRIVERS[job.engine], json.dumps(asdict(job)), str(output), json.dumps(record), str(theirs)
     command = [sys.executable, "-m", "kernelpick.engines.comparison.child", *arguments]
-    with log.open("wb") as stream:
+    with log.open("wb") as stream, os.fdopen(theirs):
         child = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True
-        )
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True,
+            pass_fds=[theirs],
+        )  # fmt: skip
     try:
         while child.returncode is None:
             found = _read(output)
@@ -59,6 +61,7 @@ def run_side(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)  # Its workers too, which hold the GPU's memory.
         child.wait()
+        os.close(ours)
 
     found = _read(output)
     if found.fraction < 1:

@@ -101,17 +101,22 @@ def test_versus_compares_two_stock_engines():
     assert result["versus"] == {"speedup": 2}
 
 
-def test_stopping_compare_stops_the_engines_workers(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_stopping_compare_stops_the_engines_workers(tmp_path, number):
     file = tmp_path / "pids"
     process = start("compare", hang=file)
     while not (file.exists() and file.read_text()):
         assert process.poll() is None
         time.sleep(0.05)
-    process.send_signal(signal.SIGTERM)
-    assert "interrupted" in finish(process, status=1)[1]
-    for pid in json.loads(file.read_text()):
-        state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-        assert state.strip()[:1] in ("", "Z")
+    process.send_signal(number)
+    if number == signal.SIGTERM:
+        assert "interrupted" in finish(process, status=1)[1]
+    else:
+        finish(process, status=-number)
+    states, deadline = ["ps", "-o", "stat=", "-p", ",".join(map(str, json.loads(file.read_text())))], time.time() + 20
+    while any(state[0] != "Z" for state in subprocess.run(states, capture_output=True, text=True).stdout.split()):
+        assert time.time() < deadline
+        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(

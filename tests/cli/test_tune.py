@@ -117,6 +117,14 @@ def test_a_hang_does_not_outlast_the_budget_and_is_not_blamed_for_it(db, tmp_pat
     assert (family["sizes"][0]["variant"], family["failures"]) == ("honest", {})
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="there a lock has a name under the default start method too")
+def test_a_librarys_lock_in_a_child_leaves_no_warning(db, tmp_path):
+    module, campaign = tmp_path / "locking.py", write_campaign(tmp_path, ROUTER)
+    module.write_text(f"{Path(PLANTED).read_text()}\nimport multiprocessing\nLOCK = multiprocessing.RLock()\n")
+    done = harness.run("tune", campaign, "--db", db, "--module", module, "--devices", "cpu")
+    assert "is live" in done.stdout and "leaked" not in done.stderr
+
+
 def test_a_script_without_a_main_guard_tunes_once_and_never_imports_torch(db, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

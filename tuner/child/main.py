@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 import resource
 import signal
-import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from kernelpick.core.errors import InputError, LeftAloneError
+from kernelpick.core.lifetime import die_with_parent
 from kernelpick.kernels.authoring import building
 from kernelpick.tuner.child.compiler import Compiler
 from kernelpick.tuner.child.failures import DeviceSpoiled, summarise
-from kernelpick.tuner.child.lifetime import die_with_parent
 from kernelpick.tuner.child.measurer import Measurer
 from kernelpick.tuner.child.sizer import Sizer
 
@@ -37,11 +37,13 @@ def serve(connection: Connection, log: str, role: str, arguments: tuple[Any, ...
     Path(log).unlink()  # The parent holds it open.
     # With core dumps on, ROCm answers a fault by writing the GPU's whole memory to disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=die_with_parent, daemon=True).start()
+    die_with_parent()
+    # Under the parent's method a library's locks get names, of which Python warns when a child ends abruptly.
+    multiprocessing.set_start_method(None, force=True)
     allowance_s = 0
 
     def note(payload: Any, kind: str = "note") -> None:
-        # The kernel's alarm ends an orphan that hangs while holding the GIL, which the thread above cannot.
+        # The kernel's alarm ends an orphan that hangs while holding the GIL, which no thread can.
         signal.alarm(allowance_s)
         connection.send((kind, payload))
 

@@ -9,13 +9,12 @@ import os
 import re
 import socket
 import sys
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.managers import BaseManager
 
 from kernelpick.core.errors import InputError, KernelpickError
-from kernelpick.tuner.child.lifetime import die_with_parent
+from kernelpick.core.lifetime import die_with_parent
 from kernelpick.tuner.executors.driver import Driver
 from kernelpick.tuner.executors.process import main_hidden
 
@@ -83,4 +82,4 @@ def _prepare(on_loopback: bool) -> None:
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
     if on_loopback:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Or Ray swaps loopback for an outward address.
-    threading.Thread(target=die_with_parent, daemon=True).start()
+    die_with_parent()
