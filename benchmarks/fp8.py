@@ -1,7 +1,7 @@
 """`kernels.fp8_gemm` against vLLM 0.26's DeepGEMM, CUTLASS and Triton kernels and the read floor, on cold weights.
 
-Each starts from bf16, so its quantisation is timed. Ours is whatever the default resolver serves: tune the campaign
-`fp8-linear`, and name its snapshot in `KERNELPICK_SOURCE`. DeepGEMM needs `CUDA_HOME`.
+Each starts from bf16, so its quantisation is timed. Ours is whatever the default resolver serves: the shipped winners
+of the campaign `fp8-linear`, unless `KERNELPICK_SOURCE` names others. DeepGEMM needs `CUDA_HOME`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Qwen3.5-35B-A3B's experts with their routing, in bf16 and block FP8: vLLM's Triton backend against our stages.
 
-Ours is whatever the default resolver serves: tune the campaign `vllm-qwen-fp8`, and name its snapshot in
-`KERNELPICK_SOURCE`. `served` is the side that the plugin would run. Leave `VLLM_USE_DEEP_GEMM` unset.
+Ours is whatever the default resolver serves: the shipped winners of the campaign `vllm-qwen-fp8`, unless
+`KERNELPICK_SOURCE` names others. `served` is the side that the plugin would run. Leave `VLLM_USE_DEEP_GEMM` unset.
 """
 
 from __future__ import annotations

@@ -14,8 +14,6 @@ from kernelpick.tuner.campaign.plan import plan_families
 from tests.support.harness import ROOT
 
 H100 = "triton=3.6.0,torch=2.11.0,cuda=13.0"
-# These have yet to run on an H100.
-UNTUNED_CAMPAIGNS = {"fp8-linear", "vllm-qwen-fp8"}
 
 
 def test_the_descriptions_match_the_code():
@@ -30,9 +28,6 @@ def test_the_descriptions_match_the_code():
 def test_every_shipped_campaign_has_current_h100_winners_at_every_size(file):
     resolver = Resolver()
     for plan in plan_families(Campaign.from_file(file.stem), shipped().ops, parse_target("h100")):
-        if file.stem in UNTUNED_CAMPAIGNS:
-            assert not shipped().promotions_of(plan.spec.name, plan.family), "take it out of UNTUNED_CAMPAIGNS"
-            continue
         # An answer can change only at the end of a range.
         winners = [winner for own in shipped().promotions_of(plan.spec.name, plan.family) for winner in own.winners]
         edges = {end + step for winner in winners for end in (winner.low, winner.high) for step in (-1, 0, 1)}
