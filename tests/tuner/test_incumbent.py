@@ -17,6 +17,7 @@ from kernelpick.tuner.child.jobs import FirstCallJob, TrialJob
 from kernelpick.tuner.executors import runner
 from kernelpick.tuner.executors.process import ChildLost, OutOfTime
 from kernelpick.tuner.promotion.report import family_result
+from kernelpick.tuner.scheduler import turn
 from kernelpick.tuner.workflows.revalidation import revalidate_on
 from kernelpick.tuner.workflows.tuning import run_campaign
 from tests.support import layered
@@ -97,6 +98,18 @@ def test_a_gap_that_there_is_no_time_for_goes_to_the_incumbent(db):
     ranges = device.tune(db, [3, 17, 65, 128]).families[0].ranges
     found = [(span["low"], span["high"], span["variant"]) for span in ranges]
     assert found == [(3, 17, "tiled"), (18, 127, "engine"), (128, 128, "tiled")]
+
+
+@pytest.mark.parametrize(("engine_us", "owner"), [(10, "tiled"), (5.8, "engine")])
+def test_a_crossover_that_there_is_no_time_to_find_goes_to_one_that_beats_the_incumbent_throughout(
+    db, monkeypatch, engine_us, owner
+):
+    def latency_us(config, shape):
+        return engine_us if not config else 5 if (config["tile"] == 16) == (shape["tokens"] < 40) else 6
+
+    monkeypatch.setattr(turn, "EFFORT", replace(turn.EFFORT, ranges_until=0))
+    won = owners(Device(against_an_engine(), latency_us).tune(db, [16, 64]).families[0])
+    assert {won[tokens] for tokens in range(18, 64)} == {owner} and won[16] == won[64] == "tiled"
 
 
 class Layered(Device):

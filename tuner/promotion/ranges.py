@@ -190,7 +190,11 @@ class Ranges:
             loss = max(judge.lead(other, final[candidate])[0] for final in finals for other in final.values())
             return loss + EFFORT.range_cost * (candidate not in neighbours)
 
-        if fitting := claiming if self._bench.incumbent else claiming or passed:
+        def beats_the_incumbent(candidate: Candidate) -> bool:
+            stock = self._bench.incumbent
+            return not stock or all(stock in f and judge.beats(f[candidate], f[stock], EFFORT.margin) for f in finals)
+
+        if fitting := claiming or list(filter(beats_the_incumbent, passed)):
             self._give(low, high, min(fitting, key=cost))
 
     def _give(self, low: int, high: int, candidate: Candidate) -> None:
