@@ -73,11 +73,15 @@ class VariantSpec:
     installed: bool = dataclasses.field(default=True, compare=False)
     listed: bool = False
 
+    @property
+    def code(self) -> str:
+        return self.source.partition(CONTRACT_MARK)[0]
+
     def change_since(self, source: str) -> str | None:
         """Why a result that was stored with this hash no longer holds; None if it does."""
         if source == self.source or (self.former and source == self.former):
             return None
-        if source.partition(CONTRACT_MARK)[0] == self.source.partition(CONTRACT_MARK)[0]:
+        if source.partition(CONTRACT_MARK)[0] == self.code:
             return "the op's reference, inputs or tolerance have changed"
         return f"{self.name}'s source has changed"
 

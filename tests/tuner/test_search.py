@@ -14,12 +14,13 @@ from kernelpick.core.snapshot.winners import Subject
 from kernelpick.core.spec.op import Default, VariantSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.store import Store
-from kernelpick.tuner import Workload
+from kernelpick.tuner import Campaign, Workload
 from kernelpick.tuner.effort import EFFORT
 from kernelpick.tuner.executors.process import OutOfTime
 from kernelpick.tuner.family import judge
 from kernelpick.tuner.promotion.ranges import probes_between
-from tests.support.simulated import Device, staircase, tiled_op
+from kernelpick.tuner.workflows.tuning import run_campaign
+from tests.support.simulated import Device, fleet_of, staircase, tiled_op
 
 TEN = list(range(10))
 WIDE = {"a": TEN, "b": TEN, "c": TEN}
@@ -238,6 +239,16 @@ def test_earlier_results_warm_the_start(db, before, shape):
     device = Device(tiled_op(**WIDE))
     device.tune(db, [64])
     assert best in [candidate.config for candidate in device.compiled[:4]]
+
+
+@pytest.mark.parametrize(("source", "is_warm"), [("v1.another-contract", True), ("v2", False)])
+def test_another_ops_winners_warm_the_start_if_it_runs_the_same_kernel(db, source, is_warm):
+    earlier = Device(replace(tiled_op(source, **WIDE), name="twin"))
+    with Store(db) as store:
+        report = run_campaign(Campaign(workloads=[Workload(op="twin", tokens=[64])]), fleet_of(earlier), store)
+    device = Device(tiled_op(**WIDE))
+    device.tune(db, [64])
+    assert (winners(report)[0] in [candidate.config for candidate in device.compiled[:4]]) == is_warm
 
 
 def test_the_family_with_most_time_at_stake_goes_first_and_a_heavy_size_gets_more_proposals(db):

@@ -25,11 +25,12 @@ _Times = Mapping[Candidate, float | None]
 
 
 def distance(ours: Subject, theirs: Subject) -> float:
-    """In doublings of a size. Another attribute or product counts as one, and another architecture as three."""
+    """In doublings of a size. Another op, attribute or product counts as one, and another architecture as three."""
     if (ours.target.backend == "cpu") != (theirs.target.backend == "cpu"):
         return math.inf
     total = (
         0.25 * (ours.toolchain != theirs.toolchain)
+        + (ours.op != theirs.op)
         + (ours.target != theirs.target)
         + 2 * (ours.target.arch != theirs.target.arch)
     )
@@ -44,7 +45,7 @@ def gather_hints(
     plan: FamilyPlan, subject: Subject, space: FamilySpace | ListedSpace, store: Store | None, served: Snapshot
 ) -> dict[int, list[Hint]]:
     """For each size, the nearest results elsewhere, nearest first, carried over to this target's parameters."""
-    tables = [*(_trials(plan, subject, store) if store else ()), *_winners(subject, served)]
+    tables = [*(_trials(plan, subject, store) if store else ()), *_winners(plan, subject, served)]
     hints: dict[int, list[Hint]] = {}
     for tokens in plan.sizes:
         nearest: dict[object, tuple[float, _Times]] = {}
@@ -80,12 +81,21 @@ def _trials(plan: FamilyPlan, subject: Subject, store: Store) -> Iterator[tuple[
         )
 
 
-def _winners(subject: Subject, served: Snapshot) -> Iterator[tuple[object, float, int, _Times]]:
-    """Shipped and imported winners come without their trials. They all go into one ranking for each size."""
+def _winners(plan: FamilyPlan, subject: Subject, served: Snapshot) -> Iterator[tuple[object, float, int, _Times]]:
+    """Shipped and imported winners come without their trials. They all go into one ranking for each size.
+
+    Another op's count where it runs the same kernels, as each engine's linear layer does.
+    """
+    own = {(v.name, v.code) for v in plan.spec.variants.values() if v.params}
+    shared = {
+        op: {v.name for v in spec.variants.values() if (v.name, v.code) in own} for op, spec in served.ops.items()
+    }
+    shared[subject.op] = set(plan.spec.variants)
     near = sorted(
-        ((distance(subject, p.subject), i) for i, p in enumerate(served.promotions) if p.subject.op == subject.op)
+        (distance(subject, p.subject), i) for i, p in enumerate(served.promotions) if shared.get(p.subject.op)
     )
-    winners = [(gap, w) for gap, i in near[: 2 * _MAX_SUBJECTS] if gap < math.inf for w in served.promotions[i].winners]
+    nearest = [(gap, served.promotions[i]) for gap, i in near[: 2 * _MAX_SUBJECTS] if gap < math.inf]
+    winners = [(gap, w) for gap, p in nearest for w in p.winners if w.candidate.variant in shared[p.subject.op]]
     for size in sorted({winner.high for _, winner in winners}):
         ranked = sorted(winners, key=lambda e: e[0] + 2 * math.log2(max(e[1].low / size, size / e[1].high, 1)))
         best = dict.fromkeys(winner.candidate for _, winner in ranked[:6])
