@@ -8,7 +8,7 @@ workloads:
     shape: {n: 10240, k: 5120, x_scale: given, kernel: deepgemm, release: "0.26"}
     tokens: &decode [1, 4, 16, 64, 128, 256]
     weight: 64
-    # Where `fp8-linear` finds its winners at these sizes, in the whole space.
+    # Around `fp8-linear`'s winners up to 16 tokens. Its winners at 128 lie outside, so a wider search may gain.
     space:
       block_m: [1, 4, 16, 64, 128]
       group_m: [1]

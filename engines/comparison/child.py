@@ -1,6 +1,6 @@
-"""The process that holds one engine. It is run with `python -m`, and `DRIVER JOB MEASUREMENT RECORD PIPE`.
+"""The process that holds one engine: `python -m kernelpick.engines.comparison.child DRIVER JOB MEASUREMENT RECORD`.
 
-`RECORD` has the variables under which to record its launches at the end, or none. `PIPE` closes with the parent.
+`RECORD` has the variables under which to record its launches at the end, or none. Its input closes with the parent.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import json
+import os
 import pkgutil
 import sys
 import time
@@ -24,8 +25,9 @@ from kernelpick.engines.comparison.measuring import measure
 from kernelpick.engines.comparison.recording import record_steps
 
 
-def main(driver: str, job_text: str, output: str, record: str, pipe: str) -> None:
-    die_with_parent(int(pipe))
+def main(driver: str, job_text: str, output: str, record: str) -> None:
+    die_with_parent(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Or an engine that asks a question would wait for ever.
     job, found, began = EngineJob(**json.loads(job_text)), Measurement(), time.monotonic()
 
     def save() -> None:

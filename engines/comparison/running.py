@@ -39,14 +39,12 @@ def run_side(
     environment = {variable: value for variable, value in os.environ.items() if variable not in _SWITCHES}
     # A folder such as `kernels` where the user stands must not hide a package of the engine's.
     environment |= {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", **switches}
-    theirs, ours = os.pipe()
-    arguments = DRIVERS[job.engine], json.dumps(asdict(job)), str(output), json.dumps(record), str(theirs)
+    arguments = DRIVERS[job.engine], json.dumps(asdict(job)), str(output), json.dumps(record)
     command = [sys.executable, "-m", "kernelpick.engines.comparison.child", *arguments]
-    with log.open("wb") as stream, os.fdopen(theirs):
+    with log.open("wb") as stream:
         child = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True,
-            pass_fds=[theirs],
-        )  # fmt: skip
+            command, env=environment, stdin=subprocess.PIPE, stdout=stream, stderr=stream, start_new_session=True
+        )
     try:
         while child.returncode is None:
             found = _read(output)
@@ -60,8 +58,7 @@ def run_side(
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)  # Its workers too, which hold the GPU's memory.
-        child.wait()
-        os.close(ours)
+        child.communicate()
 
     found = _read(output)
     if found.fraction < 1:

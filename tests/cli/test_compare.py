@@ -101,6 +101,13 @@ def test_versus_compares_two_stock_engines():
     assert result["versus"] == {"speedup": 2}
 
 
+def test_compare_needs_no_input():
+    command = [sys.executable, "-P", "-m", toy_engine.NAME, "compare", "model", "--engine", toy_engine.NAME]
+    environment = os.environ | {"PYTHONPATH": python_path(ROOT)}
+    done = subprocess.run(["sh", "-c", '"$@" <&-', "sh", *command], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "decode 1" in done.stdout
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_stopping_compare_stops_the_engines_workers(tmp_path, number):
     file = tmp_path / "pids"

@@ -125,7 +125,7 @@ class Campaign(_Model):
         except OSError as error:
             raise InputError(
                 f"cannot read the campaign {path}: {error.strerror}. "
-                f"Name a YAML file, or one of: {', '.join(sorted(shipped))}"
+                f"Name a YAML file, the folder of a finished recording, or one of: {', '.join(sorted(shipped))}"
             ) from None
         if not isinstance(document, dict):
             raise InputError(f"{path} must hold a mapping with name, budget and workloads, got {show(document)}")
