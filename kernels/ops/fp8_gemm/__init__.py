@@ -75,7 +75,8 @@ def fp8_gemm(
             f"a shuffled weight is contiguous, with n a multiple of 16 and k of 32; got shape {[n, k]} and strides "
             f"{list(weight.stride())}. Pass the plain weight"
         )
-    out, rule = empty(x, tokens, n, torch.bfloat16), "given" if x_scale is not None else fp8.RULES[bool(pow2_scales)]
+    out = empty(x, tokens, n, torch.bfloat16)
+    rule = "given" if x_scale is not None else "pow2" if pow2_scales else "exact"
     if tokens:
         OP.dispatch(
             unit_stride(x), x_scale, unit_stride(weight), weight_scale.contiguous(), dense(bias),

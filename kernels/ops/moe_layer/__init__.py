@@ -19,7 +19,6 @@ from kernelpick.kernels.ops.moe_up import ACTIVATION as UNFUSED
 from kernelpick.kernels.ops.moe_up import check_up, moe_up, rows_per_column
 from kernelpick.kernels.ops.router_projection import router_projection
 from kernelpick.kernels.ops.softmax_topk import softmax_topk
-from kernelpick.kernels.shared import fp8
 from kernelpick.kernels.shared.activation import ACTIVATIONS, limit_for
 from kernelpick.kernels.shared.experts.families import expect_weights
 from kernelpick.kernels.shared.experts.routing import ROUTING
@@ -68,7 +67,7 @@ def moe_experts(
         expect_tensor("topk_weights", topk_weights, topk_ids.shape, FLOATS, x.device)
     if isinstance(gate_up, Tensor):
         assert isinstance(down, Tensor)
-        rule = fp8.RULES[bool(pow2_scales)]
+        rule = "pow2" if pow2_scales else "exact"  # torch 2.11 cannot trace a bool as an index.
         return run_stages(
             x, gate_up, scales[0], down, scales[1], topk_ids, topk_weights, rule, activation, clamp, routing
         )
