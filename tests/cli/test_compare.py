@@ -14,8 +14,9 @@ from kernelpick.core.snapshot.document import Snapshot, shipped
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
 from tests.support import toy, toy_engine
-from tests.support.harness import ROOT, python_path, server, stored_trials
+from tests.support.harness import ROOT, is_running, python_path, server, stored_trials
 from tests.support.in_process import run
+from tests.support.mock_server import eventually
 
 
 def start(command, *arguments, env=None, **options):
@@ -115,15 +116,14 @@ def test_stopping_compare_stops_the_engines_workers(tmp_path, number):
     while not (file.exists() and file.read_text()):
         assert process.poll() is None
         time.sleep(0.05)
+    pids = json.loads(file.read_text())
     process.send_signal(number)
     if number == signal.SIGTERM:
         assert "interrupted" in finish(process, status=1)[1]
     else:
         finish(process, status=-number)
-    states, deadline = ["ps", "-o", "stat=", "-p", ",".join(map(str, json.loads(file.read_text())))], time.time() + 20
-    while any(state[0] != "Z" for state in subprocess.run(states, capture_output=True, text=True).stdout.split()):
-        assert time.time() < deadline
-        time.sleep(0.05)
+        eventually(lambda: not any(map(is_running, pids)), 20)
+    assert not any(map(is_running, pids))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from kernelpick.resolver import Resolver
 from kernelpick.store import Store
 from tests.support import harness
-from tests.support.harness import KERNELPICK, PLANTED, server, stored_trials, write_campaign
+from tests.support.harness import KERNELPICK, PLANTED, is_running, server, stored_trials, write_campaign
 from tests.support.in_process import run, run_json
 
 ROUTER = {"op": "router_projection", "shape": {"hidden": 256, "experts": 64}, "tokens": [1, 4]}
@@ -66,11 +66,6 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def is_running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])

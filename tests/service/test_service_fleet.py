@@ -26,7 +26,7 @@ from kernelpick.service import create_app, server
 from kernelpick.service.api import usage
 from kernelpick.service.middleware.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_URL_BYTES
 from kernelpick.store import Store
-from tests.support.harness import KERNELPICK
+from tests.support.harness import KERNELPICK, is_running
 from tests.support.postgres import postgres  # noqa: F401
 from tests.support.toy import promotion, record, winner
 
@@ -308,12 +308,6 @@ def test_an_unread_log_stops_neither_requests_nor_a_clean_shutdown(db):
         assert client.report(COUNT).status_code == 202
         assert client.stop() == 0
     assert stored(db) == {("mi355x", 1): (1, 0)}
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError):
-        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
-    return False
 
 
 @contextlib.contextmanager

@@ -40,6 +40,12 @@ def run_json(*arguments, **options):
     return json.loads(run(*arguments, "--json", **options).stdout)
 
 
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    return False
+
+
 def write_campaign(folder, *workloads, **settings):
     path = folder / "campaign.yaml"
     path.write_text(yaml.safe_dump({"budget": "2m", "workloads": list(workloads), **settings}))

@@ -38,6 +38,10 @@ def beats(ours: Sequence[float], theirs: Sequence[float], margin: float) -> bool
     return gain - EFFORT.standard_errors * error > math.log1p(margin)
 
 
+def beats_in_all(finals: Sequence[Final], ours: Candidate, theirs: Candidate, margin: float) -> bool:
+    return all(ours in final and beats(final[ours], final[theirs], margin) for final in finals)
+
+
 def weight_of_gains(latency_us: float) -> float:
     return min(1.0, latency_us / EFFORT.least_us)
 

@@ -190,11 +190,9 @@ class Ranges:
             loss = max(judge.lead(other, final[candidate])[0] for final in finals for other in final.values())
             return loss + EFFORT.range_cost * (candidate not in neighbours)
 
-        def beats_the_incumbent(candidate: Candidate) -> bool:
-            stock = self._bench.incumbent
-            return not stock or all(stock in f and judge.beats(f[candidate], f[stock], EFFORT.margin) for f in finals)
-
-        if fitting := claiming or list(filter(beats_the_incumbent, passed)):
+        stock = self._bench.incumbent
+        ahead = [c for c in passed if not stock or judge.beats_in_all(finals, c, stock, EFFORT.margin)]
+        if fitting := claiming or ahead:
             self._give(low, high, min(fitting, key=cost))
 
     def _give(self, low: int, high: int, candidate: Candidate) -> None:

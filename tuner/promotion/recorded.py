@@ -33,7 +33,7 @@ class RecordedRanges(TunedSizes):
             return None
         finals = [self._bench.final(tokens, neighbours, EFFORT.probe_rounds) for tokens in (low, high)]
         margin = EFFORT.margin if high <= EFFORT.narrow_recorded_gap * low else EFFORT.wide_gap_margin
-        ahead = [c for c in neighbours if all(c in f and judge.beats(f[c], f[stock], margin) for f in finals)]
+        ahead = [c for c in neighbours if judge.beats_in_all(finals, c, stock, margin)]
         return max(ahead, key=lambda c: sum(judge.lead(f[c], f[stock])[0] for f in finals), default=None)
 
     def _handles_partial_tiles(self, candidate: Candidate) -> bool:
