@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import yaml
 
-from benchmarks.judge import cold_copies, side_by_side
+from benchmarks.judge import check, cold_copies, side_by_side
 from kernelpick import kernels
 from kernelpick.core.values import Candidate, Values
 from kernelpick.kernels.ops.gemm import OP
@@ -66,6 +66,5 @@ def retime(tokens: int, candidates: Iterable[Candidate]) -> dict[Candidate, floa
     for candidate, run in contenders.items():
         out.fill_(torch.nan)
         run(arguments["weight"])
-        if problem := OP.tolerance(shape).compare(out, wanted).problem:
-            raise SystemExit(f"{candidate} at {tokens} tokens {problem}")
+        check(f"{candidate} at {tokens} tokens", OP.tolerance(shape), out, wanted)
     return side_by_side(contenders, cold_copies(arguments["weight"]), laps=4)

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.goals import Goals
-from benchmarks.judge import cold_copies, require_gpu, side_by_side
+from benchmarks.judge import check, cold_copies, require_gpu, side_by_side
 from kernelpick import kernels
 from kernelpick.kernels.ops.router_projection import OP
 from kernelpick.tuner.child import floor
@@ -47,8 +47,7 @@ def main() -> None:
         contenders = {"peer": functools.partial(peer, x), "ours": functools.partial(kernels.router_projection, x)}
         wanted = OP.reference(x=x, weight=weights[0])["out"]
         for name, run in contenders.items():
-            if problem := OP.tolerance(family).compare(run(weights[0]), wanted).problem:
-                raise SystemExit(f"{name} at {tokens} tokens {problem}")
+            check(f"{name} at {tokens} tokens", OP.tolerance(family), run(weights[0]), wanted)
         times = side_by_side(contenders, weights, laps)
         speedups[tokens], over_floor[tokens] = times["peer"] / times["ours"], times["ours"] / floor_us
         print(f"{tokens:6}{times['peer']:12.2f}{times['ours']:9.2f}{speedups[tokens]:9.2f}x{over_floor[tokens]:11.2f}x")

@@ -47,11 +47,11 @@ def measure(engine: Engine, requests: Sequence[int], found: Measurement) -> Iter
     yield 0.0, "warming up"
     for case in cases:
         engine.generate(prompts_for(engine, case.requests, case.prompt, "warm-up"), min(case.steps, 4) + 1)
-    yield 0.1, "log-probabilities"
+    yield 0.1, "scoring log-probabilities"
     found.logprobs = score(engine, requests) | {LONG_PROMPT: _score_long_prompts(engine)}
     # Each repeat runs every case, so that a drift in clocks or load shows as noise.
     for done, (repeat, case) in enumerate(itertools.product(range(REPEATS), cases)):
-        yield 0.2 + 0.7 * done / (REPEATS * len(cases)), f"{case.name}, repeat {repeat + 1} of {REPEATS}"
+        yield 0.2 + 0.7 * done / (REPEATS * len(cases)), f"timing {case.name}, repeat {repeat + 1} of {REPEATS}"
         found.times_ms.setdefault(case.name, []).append(_time_ms(engine, case, repeat))
     found.complete = True
 
