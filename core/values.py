@@ -14,7 +14,8 @@ Value = int | bool | str
 class Values(dict[str, Any]):
     """A dict that is hashable and cannot be altered. `dict(values)` gives a copy that can."""
 
-    __slots__ = ()
+    __slots__ = ("_hash",)
+    _hash: int
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("this mapping is shared and cannot be altered; copy it with dict(...)")
@@ -22,7 +23,11 @@ class Values(dict[str, Any]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
+        try:
+            return self._hash
+        except AttributeError:
+            self._hash = hash(frozenset(self.items()))
+            return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Values, (dict(self),)

@@ -62,7 +62,7 @@ def our_fp8_product(
     bias: Tensor | None,
 ) -> Tensor | None:  # fmt: skip
     """For `x [tokens, k]`, which is quantised already if it has `x_scale`. None at a size that the engine keeps."""
-    shape = _fp8_shape(host, op, fields, len(x), x_scale is not None, bias is not None)
+    shape = _fp8_shape(host, op, fields, x.shape[0], x_scale is not None, bias is not None)
     if not is_ours(op, x.get_device(), shape) or (x_scale is not None and x_scale.dtype != torch.float32):
         return None
     scaling, out = Scaling(shape["scaling"] == "block", shape["x_scale"]), empty(x, len(x), len(weight), torch.bfloat16)

@@ -17,12 +17,12 @@ from kernelpick.engines.plugin.calls import is_ours
 from kernelpick.engines.plugin.layer import Layer, first
 from kernelpick.engines.plugin.linear import HALVES, for_every_rank, linear_layer, our_product
 from kernelpick.engines.vllm.layers import fp8_linear
+from kernelpick.engines.vllm.layers.node import node
 from kernelpick.engines.vllm.ops import stock
 from kernelpick.engines.vllm.ops.dense import LINEAR, ROUTER
 from kernelpick.engines.vllm.ops.stock_fp8 import kernel_of
 from kernelpick.engines.vllm.releases import VLLM, setting
 from kernelpick.kernels.authoring.launch import empty
-from kernelpick.kernels.runtime.tracing import opaque
 from kernelpick.kernels.shared.matmul import unit_stride
 
 
@@ -119,13 +119,12 @@ def _router_shape(tokens: int, experts: int, hidden: int, rounds: bool) -> Any:
     return ROUTER.spec.shape(given | setting())
 
 
-# vLLM traces a model once, at one size. These nodes keep the choice of kernel out of the trace.
-_linear_node = opaque(
+_linear_node = node(
     "vllm_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     _linear,
     lambda x, weight, _: x.new_empty((*x.shape[:-1], weight.shape[0])),
 )
-_router_node = opaque(
+_router_node = node(
     "vllm_router(Tensor x, Tensor weight, bool rounds) -> Tensor",
     _router,
     lambda x, weight, _: x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32),
@@ -134,7 +133,7 @@ _router_node = opaque(
 
 class KernelpickUnquantizedLinearMethod(UnquantizedLinearMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _linear_node(x, layer.weight, bias)  # type: ignore[no-any-return]
+        return _linear_node(x, layer.weight, bias)
 
 
 class KernelpickUnquantizedHeadMethod(UnquantizedEmbeddingMethod):
@@ -143,5 +142,5 @@ class KernelpickUnquantizedHeadMethod(UnquantizedEmbeddingMethod):
 
 class KernelpickGateLinear(GateLinear):
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
-        logits: Tensor = _router_node(x, self.weight, not self.allow_cublas_router_gemm)
+        logits = _router_node(x, self.weight, not self.allow_cublas_router_gemm)
         return (logits, None) if self.return_bias else logits

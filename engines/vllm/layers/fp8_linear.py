@@ -16,10 +16,10 @@ from vllm.config import set_current_vllm_config
 
 from kernelpick.engines.plugin.layer import Layer
 from kernelpick.engines.plugin.linear import our_fp8_product
+from kernelpick.engines.vllm.layers.node import node
 from kernelpick.engines.vllm.ops import stock_fp8
 from kernelpick.engines.vllm.ops.fp8_linear import OP, scales_for
 from kernelpick.engines.vllm.releases import VLLM
-from kernelpick.kernels.runtime.tracing import opaque
 
 _GEMMA_NORMS = ("gemma", "qwen3_next", "qwen3_5")
 
@@ -63,7 +63,7 @@ def _is_apart(name: str, stock: stock_fp8.Linear, config: Any) -> bool:
 
 
 def _by_block(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-    return _node(A, None if A.dtype == torch.bfloat16 else As, B, Bs, None)  # type: ignore[no-any-return]
+    return _node(A, None if A.dtype == torch.bfloat16 else As, B, Bs, None)
 
 
 def _by_channel(
@@ -72,7 +72,7 @@ def _by_channel(
 ) -> Tensor:  # fmt: skip
     tokens = math.prod(output_shape[:-1])  # For PyTorch's kernel, vLLM adds rows to a small batch.
     out = _node(A[:tokens], As[:tokens], B.T if is_transposed else B, Bs, bias)
-    return out.view(*output_shape[:-1], out.shape[1])  # type: ignore[no-any-return]
+    return out.view(*output_shape[:-1], out.shape[1])
 
 
 def _product(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,7 +81,7 @@ def _product(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Te
     return stock_fp8.linear(x, x_scale, weight, weight_scale, bias) if ours is None else ours
 
 
-_node = opaque(
+_node = node(
     "vllm_fp8_linear(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias) -> Tensor",
     _product,
     lambda x, _, weight, *__: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.bfloat16),

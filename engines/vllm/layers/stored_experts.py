@@ -39,7 +39,7 @@ def describe(router: Any, layer: Any, config: Any) -> Layer:
     pending: list[Sorting] = []  # vLLM passes only the ids and their weights from the router to the experts.
 
     def serves(x: Tensor) -> bool:
-        return len(x) <= most and is_ours(OP, x.get_device(), shape_of(family, len(x)))
+        return (tokens := x.shape[0]) <= most and is_ours(OP, x.get_device(), shape_of(family, tokens))
 
     def our_route(logits: Tensor) -> tuple[Tensor, Tensor]:
         sorting, weights = moe_route(logits, top_k)
