@@ -43,6 +43,11 @@ def compressed(weights, targets=("Linear",), activations=FLOAT8):
     return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"group_0": group}}
 
 
+def quark(**scaling):
+    tensors = {"weight": {"dtype": "fp8_e4m3", **scaling}, "input_tensors": {"dtype": "fp8_e4m3", "is_dynamic": True}}
+    return {"quant_method": "quark", "global_quant_config": tensors}
+
+
 def stored(module, n, k, form):
     def empty(*shape, dtype):
         return torch.zeros(shape, dtype=dtype)
@@ -79,6 +84,8 @@ def experts_of(planned):
         ({"quantization_config": compressed(BLOCKS)}, None),
         ({"quantization_config": compressed(BLOCKS, [r"re:.*experts\.\d+\..*proj$"])}, None),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}}, None),
+        ({"quantization_config": quark(qscheme="per_block", block_size=[128, 128])}, None),
+        ({"quantization_config": quark(qscheme="per_channel")}, "fp8"),
         ({"quantization_config": FP8, "expert_dtype": "fp8"}, None),
         ({"quantization_config": FP8, "expert_dtype": "fp4"}, "mxfp4"),
         ({"quantization_config": compressed(FLOAT8 | {"strategy": "channel"})}, "fp8"),

@@ -62,22 +62,21 @@ CHECKPOINTS = [
 ]
 MIXTURES = [
     ("e4m3fn", {"quantization_config": BLOCK}, {}, [8, 128, 1, True]),
+    ("e4m3fn", {"quantization_config": CHECKPOINTS[1][0] | {"ignore": ["re:.*(gate$|attn)"]}}, {}, [8, 128, 1, True]),
     ("e4m3fn", {"quantization_config": BLOCK}, {"enable_expert_parallel": True}, [4, 256, 2, False]),
     ("bf16", {"norm_topk_prob": False}, {}, [8, 128, 1, False]),
 ]
 
 
 @pytest.mark.parametrize("release", ["0.26.0", pytest.param("0.36.0", marks=pytest.mark.thorough)])
-def test_fp8_in_real_vllm(release, tmp_path, pytestconfig):
-    failures = real_vllm.call(release, run_own_checks, tmp_path, pytestconfig.getoption("thorough"), timeout_s=600)
+def test_fp8_in_real_vllm(release, tmp_path):
+    failures = real_vllm.call(release, run_own_checks, tmp_path, timeout_s=600)
     assert not failures, "\n".join(failures)
 
 
-def run_own_checks(folder, is_thorough):
+def run_own_checks(folder):
     from kernelpick.engines.vllm.driver import worker  # noqa: F401 - it registers the loader of random weights.
 
-    if not is_thorough:
-        del CHECKPOINTS[1:], MIXTURES[1:]
     with triton_backends():
         return run_checks(folder, globals())
 
@@ -259,12 +258,12 @@ def check_vllms_own_kernels_pass_the_ops_checks(folder):
 
 
 @pytest.mark.thorough
-def test_the_campaign_has_every_layer_of_its_two_models_but_the_heads(tmp_path):
+def test_the_campaign_has_every_layer_of_its_two_models(tmp_path):
     configs = sorted(shared("fp8-models").glob("*.json"))
     found = real_vllm.call("0.26.0", families_with_deep_gemm, tmp_path, configs, timeout_s=600)
     ops, planned = shipped().ops, Campaign.from_file("vllm-qwen-fp8").workloads
     wanted = {(op, ops[op].family(shape)) for op, shape in found if shape.get("n") != VOCABULARY}
-    assert len(wanted) == len(planned) - 3  # Those of the bf16 experts.
+    assert len(wanted) == len(planned) - 3 - 2  # Those of the bf16 experts, and the heads, which are cut down here.
     assert wanted <= {(workload.op, ops[workload.op].family(workload.shape)) for workload in planned}
 
 

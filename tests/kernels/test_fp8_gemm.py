@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -164,6 +166,13 @@ def test_other_arguments_give_the_plain_product(device, kind):
     }[kind]
     for candidate, out in every_variant(OP, device, lambda: kernels.fp8_gemm(*arguments)):
         assert_near(out.squeeze(0), wanted, 2**-7, candidate)
+
+
+def test_aiters_shuffled_weights_are_not_copied():
+    x, _, weight, scales, *_ = OP.inputs(OP.spec.shape(RAGGED), kernels.Inputs("cpu")).values()
+    with mock.patch.object(type(OP), "dispatch") as dispatch:
+        kernels.fp8_gemm(x, weight, scales, shuffled=True)
+    assert dispatch.call_args.args[2].data_ptr() == weight.data_ptr() and dispatch.call_args.kwargs["layout"] == "aiter"
 
 
 def test_no_tokens_and_torch_compile(device):

@@ -61,6 +61,7 @@ def triton_backends():
     is_old, layers = setting()["release"] == "0.26", "vllm.model_executor.layers"
     kernel = getattr(linear, "TritonFp8BlockScaledMMKernel" if is_old else "TritonFp8BlockLinearKernel")
     fp8, bf16 = (Fp8MoeBackend.TRITON, TritonExperts), (UnquantizedMoeBackend.TRITON, TritonExperts)
+    compressed = f"{layers}.quantization.compressed_tensors.compressed_tensors"
     a_gpu = mock.Mock(wraps=current_platform, is_cpu=lambda: False)  # 0.36 has a router for CPUs alone.
     with (
         mock.patch.dict(linear._POSSIBLE_FP8_BLOCK_KERNELS, {PlatformEnum.CPU: [kernel]}),
@@ -68,6 +69,7 @@ def triton_backends():
         mock.patch(f"{layers}.quantization.utils.fp8_utils.w8a8_triton_block_scaled_mm", _block_product),
         mock.patch(f"{layers}.fused_moe.utils.per_token_group_quant_fp8", _quantized),
         mock.patch(f"{layers}.quantization.fp8.select_fp8_moe_backend", return_value=fp8),
+        mock.patch(f"{compressed}_moe.compressed_tensors_moe_w8a8_fp8.select_fp8_moe_backend", return_value=fp8),
         mock.patch(
             f"{layers}.fused_moe.unquantized_fused_moe_method.select_unquantized_moe_backend", return_value=bf16
         ),
