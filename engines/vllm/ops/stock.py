@@ -43,13 +43,13 @@ def _key(kind: str, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
 
 
 def _holding(kind: str, weight: Tensor, bias: Tensor | None, build: Callable[..., Any]) -> Any:
-    if (key := _key(kind, weight, bias)) not in _layers:
+    if _key(kind, weight, bias) not in _layers:
         with one_rank(VllmConfig(), weight.device, weight.dtype), torch.device("meta"):
             built = build(weight.shape[1], weight.shape[0], bias=bias is not None)
             built.quant_method.process_weights_after_loading(built)
         adopt(kind, built, bias)
-    layer = _layers[key]
-    vars(layer)["_parameters"] = {"weight": weight, "bias": bias}
+    layer = _layers[_key(kind, weight, bias)]
+    layer._parameters = {"weight": weight, "bias": bias}
     return layer
 
 

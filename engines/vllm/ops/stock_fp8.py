@@ -77,7 +77,7 @@ def linear(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tens
             bias=bias, output_shape=[len(x), len(weight)],
         )  # fmt: skip
     if x_scale is None and kernel.apply_input_quant:
-        x, x_scale = kernel.quant_fp8.forward(x, None, None, use_triton=kernel.use_triton)
+        x, x_scale = kernel.quant_fp8(x, None, None, use_triton=kernel.use_triton)
     return kernel.apply_block_scaled_mm(A=x, B=weight, As=x_scale, Bs=weight_scale)  # type: ignore[no-any-return]
 
 
