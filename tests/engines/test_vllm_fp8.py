@@ -140,9 +140,13 @@ def check_the_quantisation_is_ours_only_where_vllm_cannot_fuse_it(folder):
         workloads = census_of(model)["workloads"]
         layers = {(w["shape"]["n"], w["shape"]["x_scale"]): w["layers"] for w in workloads if "kernel" in w["shape"]}
         assert layers == {(512, "given"): 4, (128, "exact"): 2, (128, "given"): 2}
-        with plugged_in(snapshot_for(workloads, lambda op: [(1, 4, True)])), loaded(model) as config:
+        with (
+            plugged_in(snapshot_for(workloads, lambda op: [(1, 4, True)])),
+            loaded(model) as config,
+            mock.patch.object(QuantFP8, "forward", QuantFP8.forward_native),
+        ):
             layer = real_vllm.load(config).model.layers[0].self_attn.o_proj
-            with counting(fp8_linear.OP) as runs, mock.patch.object(QuantFP8, "forward", QuantFP8.forward_native):
+            with counting(fp8_linear.OP) as runs:
                 for x, stock in zip(inputs, wanted, strict=True):
                     assert_near(layer(x)[0], stock, 0.02)
                 assert [call.args[1].dtype for call in runs["torch"].call_args_list] == [torch.bfloat16]

@@ -11,18 +11,20 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from kernelpick.engines.plugin.calls import is_ours
 from kernelpick.engines.plugin.layer import Layer, first
 from kernelpick.engines.plugin.linear import HALVES, for_every_rank, linear_layer, our_product
 from kernelpick.engines.vllm.layers import fp8_linear
-from kernelpick.engines.vllm.layers.node import node
+from kernelpick.engines.vllm.layers.node import node, plain_parameters
 from kernelpick.engines.vllm.ops import stock
 from kernelpick.engines.vllm.ops.dense import LINEAR, ROUTER
 from kernelpick.engines.vllm.ops.stock_fp8 import kernel_of
 from kernelpick.engines.vllm.releases import VLLM, setting
 from kernelpick.kernels.authoring.launch import empty
+from kernelpick.kernels.runtime.tracing import is_traced
 from kernelpick.kernels.shared.matmul import unit_stride
 
 
@@ -131,13 +133,21 @@ _router_node = node(
 )
 
 
-class KernelpickUnquantizedLinearMethod(UnquantizedLinearMethod):
+class _Method(QuantizeMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _linear_node(x, layer.weight, bias)
+        if is_traced():
+            return _linear_node(x, layer.weight, bias)
+        with plain_parameters():  # The layer itself is at hand, which spares the host a stand-in.
+            ours = our_product(VLLM, LINEAR, x, layer.weight, bias)
+            return super().apply(layer, x, bias) if ours is None else ours
 
 
-class KernelpickUnquantizedHeadMethod(UnquantizedEmbeddingMethod):
-    apply = KernelpickUnquantizedLinearMethod.apply
+class KernelpickUnquantizedLinearMethod(_Method, UnquantizedLinearMethod):
+    pass
+
+
+class KernelpickUnquantizedHeadMethod(_Method, UnquantizedEmbeddingMethod):
+    pass
 
 
 class KernelpickGateLinear(GateLinear):

@@ -38,6 +38,8 @@ def describe(name: str, kind: str, layer: Any, bias: Tensor | None, config: Any)
     def take() -> None:
         stock_fp8.linears[weight.shape, scale.shape] = stock
         if by_block:
+            if kernel.apply_input_quant:
+                stock.kernel.quant_fp8 = kernel.quant_fp8.forward  # A module's call would slow a prefill's host.
             kernel.apply_block_scaled_mm, kernel.apply_input_quant = _by_block, is_given
         else:
             kernel.apply_scaled_mm = functools.partial(_by_channel, stock.is_transposed)

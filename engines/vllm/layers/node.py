@@ -9,6 +9,9 @@ from torch import Tensor
 
 from kernelpick.kernels.runtime.tracing import is_traced, opaque
 
+# Outside it, each look at one of vLLM's parameters runs its Python.
+plain_parameters = torch._C.DisableTorchFunctionSubclass
+
 
 def node(schema: str, run: Callable[..., Tensor], output: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A prefill may wait on the host, so a call outside the trace, as a shared expert's is, skips torch's dispatch."""
@@ -17,7 +20,7 @@ def node(schema: str, run: Callable[..., Tensor], output: Callable[..., Tensor])
     def call(*arguments: object) -> Tensor:
         if is_traced():
             return traced(*arguments)  # type: ignore[no-any-return]
-        with torch._C.DisableTorchFunctionSubclass():  # Or each look at one of vLLM's parameters runs its Python.
+        with plain_parameters():
             return run(*arguments)
 
     return call
