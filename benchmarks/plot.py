@@ -14,7 +14,7 @@ WIDTH, LEFT, TOP, ROW, BAR, LONGEST = 740, 150, 66, 44, 16, 440
 
 
 def drawing() -> str:
-    figures = (DOCS / "figures.md").read_text(encoding="utf-8")
+    figures = (DOCS / "figures.md").read_text(encoding="utf-8").split("\n## In vLLM\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| decode, (\d+)(?: request)? \| ([\d.]+) \| ([\d.]+) \| ([\d.]+x)", figures, re.MULTILINE)
     scale = LONGEST / max(float(time) for _, *times, _ in rows for time in times)
     parts = [f'<text x="16" y="24" font-weight="bold">{TITLE}</text>']

@@ -85,7 +85,8 @@ def test_selftest_checks_or_accounts_for_every_variant(device, tmp_path):
     passed = {(check["op"], check["variant"]) for check in checks if check["status"] == "ok"}
     compiled = {(op, name) for op, name in variants if builtin_ops()[op].spec.variants[name].compiles}
     peers = {(op.name, variant.name) for op in builtin_ops().values() for variant in op.variants if variant.needs}
-    assert passed - peers == (variants if device == "cuda" else variants - compiled) - peers
+    fallbacks = {("moe_gate_up", "torch"), ("moe_down", "torch")}  # They support only what no kernel does.
+    assert passed - peers == variants - (fallbacks if device == "cuda" else compiled) - peers
     assert report["passed"]
     assert report["machine"]["torch"]
 
