@@ -8,6 +8,7 @@ from typing import Any
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
@@ -29,12 +30,15 @@ def experts_of(model: Any, set_up: SetUp) -> Iterator[tuple[Any, Layer]]:
 def layers_of(model: Any, set_up: SetUp) -> Iterator[tuple[Any, Layer]]:
     early = dict(experts_of(model, set_up))
     head = head_class(model, set_up.model.hf_text_config, ParallelLMHead, VocabParallelEmbedding)
+    language = _language_parts(model)
     for name, module in model.named_modules():
         if layer := early.get(module) or kept_on(module):
             yield module, layer
             continue
         if isinstance(module, FusedMoE):
             layer = stored_experts.describe(module, set_up)
+        elif isinstance(module, LinearBase) and language and name.partition(".")[0] not in language:
+            layer = Layer("linear", why="it is outside the language model")
         elif isinstance(module, LinearBase):
             layer = dense.describe_linear(name, module, set_up)
         elif isinstance(module, head):
@@ -45,6 +49,12 @@ def layers_of(model: Any, set_up: SetUp) -> Iterator[tuple[Any, Layer]]:
             layer = gdn.describe(module, set_up)
         if layer:
             yield module, within(layer, set_up.objection)
+
+
+def _language_parts(model: Any) -> set[str]:
+    """SGLang builds a vision tower even for text alone. Its layers would take much of a tuning budget."""
+    attention = (RadixAttention, RadixLinearAttention)
+    return {name.partition(".")[0] for name, module in model.named_modules() if isinstance(module, attention)}
 
 
 def census(model: Any, model_config: Any) -> dict[str, Any]:

@@ -378,6 +378,17 @@ def check_one_ranks_share_of_a_hybrid_model(folder):
     assert {"experts": 16, "inter_dim": 32, "dtype": "bf16"}.items() <= shapes[stored_experts.OP.name].items()
 
 
+def check_a_vision_tower_is_not_tuned(folder):
+    heads = {"linear_num_key_heads_cpu": 2, "linear_num_value_heads_cpu": 4}
+    text = real_vllm.MODELS["qwen3.5"]["text_config"] | heads | {"full_attention_interval": 2}
+    model = real_vllm.save_config(folder, "qwen3.5", text_config=text)
+    found = census_of(model, disable_radix_cache=True, enable_multimodal=False)
+    outside = [entry for entry in found["left"] if entry["why"] == "it is outside the language model"]
+    assert counts(outside) == {"linear": 12}  # A block's four, and two in each of four mergers.
+    linear = [workload for workload in found["workloads"] if workload["op"] == dense.LINEAR.name]
+    assert linear and not any(workload["shape"]["bias"] for workload in linear)  # Only the tower has biases.
+
+
 def check_the_gated_delta_net(folder):
     from sglang.srt.layers.attention.linear.kernels import gdn_triton
     from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
