@@ -72,11 +72,12 @@ def test_where_the_incumbent_fails_nothing_is_promoted_and_the_report_says_why(d
             fails = (candidate, shape["tokens"]) == (ENGINE, at)
             return replace(trial, status=status, detail="no luck", samples_us=()) if fails else trial
 
-    report = Failing(against_an_engine(), lambda c, s: 5 if c else 10).tune(db, [1, 128])
-    assert (report.families[0].ranges, len(report.problems)) == ([], 2)
-    assert all(f"the incumbent engine failed at tokens={at} ({status}: no luck" in line for line in report.problems)
-    again = Device(against_an_engine(), lambda c, s: 5 if c else 10).tune(db, [1, 128])
-    assert bool(again.problems) == (status == "incorrect")
+    for _ in range(2):
+        report = Failing(against_an_engine(), lambda c, s: 5 if c else 10).tune(db, [1, 128])
+        assert (report.families[0].ranges, len(report.problems)) == ([], 2)
+        assert all(f"the incumbent engine failed at tokens={at} ({status}: no luck" in line for line in report.problems)
+    mended = Device(against_an_engine(), lambda c, s: 5 if c else 10).tune(db, [1, 128])
+    assert not mended.problems and owners(mended.families[0]) == dict.fromkeys(range(1, 129), "tiled")
 
 
 def test_an_incumbent_that_is_not_installed_costs_no_time_and_no_earlier_winner(db):

@@ -45,7 +45,8 @@ class Ledger:
     """Holds only what still applies: results for the variants' present source, under the present `timing`.
 
     A candidate that failed at any size is out for the whole family. With `retry_failed`, earlier failures are
-    forgotten, except wrong results. An incumbent's always are, since nothing can win without it.
+    forgotten, except wrong results. An incumbent's always are, wrong results too: nothing can win without it, and
+    the engine runs it anyway.
     A peer is a library that picks or splits its kernel by the size, so its wrong result or refusal has it `excluded`
     from that size alone, and `retry_failed` forgets that too.
     """
@@ -80,9 +81,9 @@ class Ledger:
         for table in (self.timed, self.failures, self.excluded, self._finals):
             table.clear()
         for trial in self._store.trials(self.subject) if self._store else ():
-            again = self._retry_failed or trial.candidate.variant == self.spec.incumbent
-            stands = trial.status == "ok" or (trial.status == "incorrect" and not self.only_excludes(trial))
-            if self._is_current(trial) and trial.timing == timing and (stands or not again):
+            is_wrong = trial.status == "incorrect" and not self.only_excludes(trial)
+            again = trial.candidate.variant == self.spec.incumbent or (self._retry_failed and not is_wrong)
+            if self._is_current(trial) and trial.timing == timing and (trial.status == "ok" or not again):
                 self._note(trial)
         for trial in known:
             self._note(trial)
