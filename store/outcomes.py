@@ -80,8 +80,9 @@ def failures(
         id_, source = sources.get((row.subject_id, row.variant), (0, ""))
         if id_ > row.id and source != row.source:
             return False
-        # As for the tuner, a wrong result is not undone by a right one.
-        if row.status != "incorrect" and passed.get((row.subject_id, candidate), 0) > row.id:
+        # As for the tuner, a wrong result is not undone by a right one, but for an incumbent's.
+        is_lasting = row.status == "incorrect" and not (latest and latest.spec.incumbent == row.variant)
+        if not is_lasting and passed.get((row.subject_id, candidate), 0) > row.id:
             return False
         return not latest or latest.at < row.created_at or _still_has(latest.spec, subject, candidate, row)
 

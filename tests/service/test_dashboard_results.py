@@ -75,6 +75,15 @@ def test_a_wrong_result_goes_only_with_a_change_to_the_op(db, mended, failing):
     says(db, failing)
 
 
+def test_an_incumbents_wrong_result_goes_once_it_passes(db):
+    variants = {**SPEC.variants, "engine": VariantSpec("engine", "v1", {})}
+    spec = replace(SPEC, variants=variants, defaults=[Default("engine", {})], incumbent="engine")
+    Device(spec, lambda config, shape: 5 if config else None).tune(db, [128])
+    says(db, "1 candidate fails")
+    Device(spec, lambda config, shape: 5 if config else 10).tune(db, [128])
+    says(db, "0 candidates fail")
+
+
 def test_a_winner_is_held_then_live_then_overridden_withdrawn_or_replaced(db):
     with Store(db, channel="canary") as store:
         run_id = toy.begin(store)

@@ -107,7 +107,7 @@ class Bench:
         """Why the incumbent cannot be checked and timed, if so."""
         if self.incumbent in self.ledger.failures:
             trial = self.ledger.failures[self.incumbent]
-            cause = f"failed at tokens={trial.tokens} ({trial.status}: {trial.detail}); the next run tries it again"
+            cause = f"failed at tokens={trial.tokens} ({trial.status}: {trial.detail}); the next run starts afresh"
         elif self.incumbent and self.incumbent.variant in self._peers.out:
             cause = f"needs {self._spec.variants[self.incumbent.variant].needs}, which is not installed"
         else:
