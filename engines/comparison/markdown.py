@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelpick.core.text import plural
 from kernelpick.engines.comparison.job import EngineJob
+from kernelpick.engines.comparison.measuring import PREFILL
 from kernelpick.engines.comparison.verdict import CaseResult, Comparison
 
 _OUTCOMES = {"faster": "", "same": "within noise", "slower": "SLOWER"}
@@ -87,13 +88,16 @@ def _notes(result: Comparison, other: str) -> Iterator[str]:
 
 
 def _pauses(stock: dict[str, Any], tuned: dict[str, Any], other: str) -> Iterator[str]:
-    """The pause is one for a whole process, so it moves the speed-up of every decode."""
-    first: list[dict[str, Any]] = [next(iter(side.values()), {}) for side in (stock, tuned)]
-    before, after = (profile.get("pause_us") for profile in first)
-    if before is not None and after is not None and abs(after - before) >= _NOTABLE_PAUSE_US:
+    """The pause is one for a whole process, so it moves the speed-up of every decode.
+
+    Kernels that launch early shorten it at some sizes, so the longest of a side's decodes stands for its process.
+    """
+    decodes = [[own for name, own in side.items() if not name.startswith(PREFILL)] for side in (stock, tuned)]
+    before, after = (max((own.get("pause_us") or 0 for own in side), default=0) for side in decodes)
+    if before and after and abs(after - before) >= _NOTABLE_PAUSE_US:
         yield (
             f"The GPU pauses {before:.2f} µs between launches for stock, and {after:.2f} for {other}. That moves a "
-            f"decode step by about {abs(after - before) * first[1]['launches'] / 1e3:.2f} ms."
+            f"decode step by about {abs(after - before) * decodes[1][0]['launches'] / 1e3:.2f} ms."
         )
 
 

@@ -100,6 +100,24 @@ def test_a_longer_pause_between_launches_is_named_and_excuses_no_slowdown(tuned_
     assert result.problems == ["decode 1 is slower: 0.97x"]
 
 
+def test_a_pause_that_early_launches_shorten_at_one_size_is_not_put_down_to_the_process():
+    census = {"snapshot": None, "taken": [], "left": []}
+    description = {"kv_cache_tokens": None, "census": census, "version": "0", "device": "GPU", "graph_sizes": []}
+    names = "decode 1", "decode 16", "prefill 64"
+    stock, tuned = (
+        Measurement(
+            description,
+            {name: [7] * 5 for name in names},
+            logprobs(0, 1),
+            {name: {"pause_us": us, "launches": 500} for name, us in zip(names, pauses_us, strict=True)},
+        )
+        for pauses_us in ((0.45, 0.45, 0.45), (0.16, 0.45, 1.06))
+    )
+    assert "pauses" not in markdown.render(
+        EngineJob("sglang", "m", [1, 16], 64, {}), verdict.compare(stock, tuned), "m"
+    )
+
+
 def test_a_short_budget_goes_to_one_layout():
     shape = {"model_dim": 2880, "inter_dim": 2880, "experts": 32, "top_k": 4}
     reported = [{"op": "moe_stage2", "shape": shape, "layers": 24, "tokens": [1, 64]}]
