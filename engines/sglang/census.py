@@ -30,14 +30,14 @@ def experts_of(model: Any, set_up: SetUp) -> Iterator[tuple[Any, Layer]]:
 def layers_of(model: Any, set_up: SetUp) -> Iterator[tuple[Any, Layer]]:
     early = dict(experts_of(model, set_up))
     head = head_class(model, set_up.model.hf_text_config, ParallelLMHead, VocabParallelEmbedding)
-    language = _language_parts(model)
+    towers = _towers(model)
     for name, module in model.named_modules():
         if layer := early.get(module) or kept_on(module):
             yield module, layer
             continue
         if isinstance(module, FusedMoE):
             layer = stored_experts.describe(module, set_up)
-        elif isinstance(module, LinearBase) and language and name.partition(".")[0] not in language:
+        elif isinstance(module, LinearBase) and name.startswith(towers):
             layer = Layer("linear", why="it is outside the language model")
         elif isinstance(module, LinearBase):
             layer = dense.describe_linear(name, module, set_up)
@@ -51,10 +51,16 @@ def layers_of(model: Any, set_up: SetUp) -> Iterator[tuple[Any, Layer]]:
             yield module, within(layer, set_up.objection)
 
 
-def _language_parts(model: Any) -> set[str]:
-    """SGLang builds a vision tower even for text alone. Its layers would take much of a tuning budget."""
-    attention = (RadixAttention, RadixLinearAttention)
-    return {name.partition(".")[0] for name, module in model.named_modules() if isinstance(module, attention)}
+def _towers(model: Any) -> tuple[str, ...]:
+    """The prefixes of a model's parts beside the language model.
+
+    SGLang builds a vision tower even for text alone, and its layers would take much of a tuning budget.
+    """
+    attends = {
+        f"{name}.": any(isinstance(module, RadixAttention | RadixLinearAttention) for module in part.modules())
+        for name, part in model.named_children()
+    }
+    return tuple(prefix for prefix in attends if not attends[prefix]) if any(attends.values()) else ()
 
 
 def census(model: Any, model_config: Any) -> dict[str, Any]:
