@@ -83,17 +83,16 @@ def test_noise_covers_the_repeats_and_the_second_start(tuned_ms, busy_ms, outcom
     assert (result.cases[0].outcome, bool(result.problems)) == (outcome, outcome == "slower")
 
 
-@pytest.mark.parametrize(("tuned_us", "is_said"), [(0.5, True), (0.15, False), (None, False)])
-def test_a_longer_pause_between_launches_is_named_and_excuses_no_slowdown(tuned_us, is_said):
+def pausing(ms, pauses_us):
     census = {"snapshot": None, "taken": [], "left": []}
     description = {"kv_cache_tokens": None, "census": census, "version": "0", "device": "GPU", "graph_sizes": []}
-    stock, tuned = (
-        Measurement(
-            description, {"decode 1": [ms] * 5}, logprobs(0, 1), {"decode 1": {"pause_us": us, "launches": 500}}
-        )
-        for ms, us in ((7, 0.1), (7.2, tuned_us))
-    )
-    result = verdict.compare(stock, tuned)
+    profiles = {name: {"pause_us": us, "launches": 500} for name, us in pauses_us.items()}
+    return Measurement(description, {name: [ms] * 5 for name in pauses_us}, logprobs(0, 1), profiles)
+
+
+@pytest.mark.parametrize(("tuned_us", "is_said"), [(0.5, True), (0.15, False), (None, False)])
+def test_a_longer_pause_between_launches_is_named_and_excuses_no_slowdown(tuned_us, is_said):
+    result = verdict.compare(pausing(7, {"decode 1": 0.1}), pausing(7.2, {"decode 1": tuned_us}))
     text = markdown.render(EngineJob("vllm", "m", [1], 64, {}), result, "m")
     assert ("0.10 µs between launches for stock, and 0.50 for tuned" in text and "about 0.20 ms" in text) == is_said
     assert ("pauses" in text) == is_said
@@ -101,21 +100,9 @@ def test_a_longer_pause_between_launches_is_named_and_excuses_no_slowdown(tuned_
 
 
 def test_a_pause_that_early_launches_shorten_at_one_size_is_not_put_down_to_the_process():
-    census = {"snapshot": None, "taken": [], "left": []}
-    description = {"kv_cache_tokens": None, "census": census, "version": "0", "device": "GPU", "graph_sizes": []}
-    names = "decode 1", "decode 16", "prefill 64"
-    stock, tuned = (
-        Measurement(
-            description,
-            {name: [7] * 5 for name in names},
-            logprobs(0, 1),
-            {name: {"pause_us": us, "launches": 500} for name, us in zip(names, pauses_us, strict=True)},
-        )
-        for pauses_us in ((0.45, 0.45, 0.45), (0.16, 0.45, 1.06))
-    )
-    assert "pauses" not in markdown.render(
-        EngineJob("sglang", "m", [1, 16], 64, {}), verdict.compare(stock, tuned), "m"
-    )
+    stock = pausing(7, {"decode 1": 0.45, "decode 16": 0.45, "prefill 64": 0.45})
+    result = verdict.compare(stock, pausing(7, {"decode 1": 0.16, "decode 16": 0.45, "prefill 64": 1.06}))
+    assert "pauses" not in markdown.render(EngineJob("sglang", "m", [1, 16], 64, {}), result, "m")
 
 
 def test_a_short_budget_goes_to_one_layout():

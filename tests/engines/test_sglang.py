@@ -365,10 +365,13 @@ def check_top_k_beside_sglangs_experts(folder):
         assert whys(census(block, config), "topk") == {"its routing is not one of ours"}
 
 
-def check_one_ranks_share_of_a_hybrid_model(folder):
+def hybrid():
     heads = {"linear_num_key_heads_cpu": 2, "linear_num_value_heads_cpu": 4}  # A runner on a CPU would add these.
-    changes = real_vllm.MODELS["qwen3.5"]["text_config"] | heads | {"full_attention_interval": 2}
-    changes |= {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
+    return real_vllm.MODELS["qwen3.5"]["text_config"] | heads | {"full_attention_interval": 2}
+
+
+def check_one_ranks_share_of_a_hybrid_model(folder):
+    changes = hybrid() | {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
     changes |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
     found = census_of(real_vllm.save_config(folder, "qwen3", **changes), 1, tp_size=2, disable_radix_cache=True)
     shapes = {workload["op"]: workload["shape"] for workload in found["workloads"]}
@@ -379,9 +382,7 @@ def check_one_ranks_share_of_a_hybrid_model(folder):
 
 
 def check_a_vision_tower_is_not_tuned(folder):
-    heads = {"linear_num_key_heads_cpu": 2, "linear_num_value_heads_cpu": 4}
-    text = real_vllm.MODELS["qwen3.5"]["text_config"] | heads | {"full_attention_interval": 2}
-    model = real_vllm.save_config(folder, "qwen3.5", text_config=text)
+    model = real_vllm.save_config(folder, "qwen3.5", text_config=hybrid())
     found = census_of(model, disable_radix_cache=True, enable_multimodal=False)
     outside = [entry for entry in found["left"] if entry["why"] == "it is outside the language model"]
     assert counts(outside) == {"linear": 12}  # A block's four, and two in each of four mergers.

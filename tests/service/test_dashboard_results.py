@@ -26,7 +26,7 @@ from tests.support import toy
 from tests.support.in_process import run
 from tests.support.pages import commands, dashboard, words
 from tests.support.postgres import any_db  # noqa: F401
-from tests.support.simulated import Device, staircase, tiled_op
+from tests.support.simulated import Device, against_an_engine, staircase, tiled_op
 
 SPEC = tiled_op()
 
@@ -76,8 +76,7 @@ def test_a_wrong_result_goes_only_with_a_change_to_the_op(db, mended, failing):
 
 
 def test_an_incumbents_wrong_result_goes_once_it_passes(db):
-    variants = {**SPEC.variants, "engine": VariantSpec("engine", "v1", {})}
-    spec = replace(SPEC, variants=variants, defaults=[Default("engine", {})], incumbent="engine")
+    spec = against_an_engine()
     Device(spec, lambda config, shape: 5 if config else None).tune(db, [128])
     says(db, "1 candidate fails")
     Device(spec, lambda config, shape: 5 if config else 10).tune(db, [128])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kernelpick.core.hardware.target import parse_target
 from kernelpick.core.snapshot.trial import Build, Trial
 from kernelpick.core.spec.fields import Field
+from kernelpick.core.spec.needs import is_installed
 from kernelpick.core.spec.op import Default, OpSpec, Param, VariantSpec
 from kernelpick.core.values import Values
 from kernelpick.store import Store
@@ -21,6 +22,15 @@ def tiled_op(source="v1", **space):
     params = {name: Param(values) for name, values in ({"tile": [16, 32, 64, 128]} | space).items()}
     variant = VariantSpec("tiled", source, params, compiles=True)
     return OpSpec("tiled", "", [Field("width", default=64)], {"tiled": variant}, [Default("tiled", {})])
+
+
+def against_an_engine(needs="json", source="v1", **changes):
+    spec, engine = (
+        tiled_op(tile=[16, 32]),
+        VariantSpec("engine", source, {}, needs=needs, installed=is_installed(needs)),
+    )
+    variants = {**spec.variants, "engine": engine}
+    return replace(spec, variants=variants, defaults=[Default("engine", {})], incumbent="engine", **changes)
 
 
 def recorded_op(variant, recording="first"):

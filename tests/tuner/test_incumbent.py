@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernelpick.core.spec.needs import is_installed
-from kernelpick.core.spec.op import Default, VariantSpec
+from kernelpick.core.spec.op import VariantSpec
 from kernelpick.core.values import Candidate, Values
 from kernelpick.store import Store
 from kernelpick.tuner import Campaign, Workload, tune
@@ -21,18 +20,9 @@ from kernelpick.tuner.scheduler import turn
 from kernelpick.tuner.workflows.revalidation import revalidate_on
 from kernelpick.tuner.workflows.tuning import run_campaign
 from tests.support import layered
-from tests.support.simulated import Device, fleet_of, tiled_op
+from tests.support.simulated import Device, against_an_engine, fleet_of, tiled_op
 
 ENGINE = Candidate("engine", Values())
-
-
-def against_an_engine(needs="json", source="v1", **changes):
-    spec, engine = (
-        tiled_op(tile=[16, 32]),
-        VariantSpec("engine", source, {}, needs=needs, installed=is_installed(needs)),
-    )
-    variants = {**spec.variants, "engine": engine}
-    return replace(spec, variants=variants, defaults=[Default("engine", {})], incumbent="engine", **changes)
 
 
 def owners(family):
